@@ -55,7 +55,7 @@ def beta_binomial(y: Values, n: Values, a: Values, b: Values) -> Array:
     y, n, a, b = as_floats(y, n, a, b)
     y, constant = _admit_successes(y, n)
     # The binomial limit plus a correction that vanishes, so nothing large cancels as a + b grows.
-    log_success, log_failure = log_sigmoids(jnp.log(a) - jnp.log(b))
+    log_success, log_failure = -jnp.log1p(b / a), -jnp.log1p(a / b)
     correction = log_rising_excess(a, y) + log_rising_excess(b, n - y) - log_rising_excess(a + b, n)
     return y * log_success + (n - y) * log_failure + correction + constant + require((a > 0) & (b > 0))
 

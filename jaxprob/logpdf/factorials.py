@@ -14,6 +14,20 @@ from .elementary import LOG_SQRT_2PI, log1p_over, polynomial
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _SHIFT = 8.0
 
+# log Gamma(1 + x) = -euler x + sum((-x)**j zeta(j) / j). Up to x = 0.01, the next term is below 1e-20.
+_TAYLOR = (
+    0.0,
+    -0.5772156649015329,
+    0.8224670334241132,
+    -0.40068563438653143,
+    0.27058080842778454,
+    -0.207385551028674,
+    0.16955717699740822,
+    -0.14404989676884614,
+    0.12550966952474304,
+    -0.11133426586956469,
+)
+
 
 def _leading_terms(x: Array) -> Array:
     return (x - 0.5) * jnp.log(x) - x + LOG_SQRT_2PI
@@ -72,3 +86,9 @@ def log_rising_excess(x: Array, steps: Array) -> Array:
     leading = log1p_over(steps, k) - steps + (steps - 0.5) * jnp.log1p(k * steps)
     # With no steps and a tiny x, two derivatives of size 1 / x would cancel and swamp the caller's terms.
     return jnp.where(steps == 0, 0.0, leading + (_remainder(x + steps) - _remainder(x)))
+
+
+def log_gamma_1p(x: Array) -> Array:
+    """log Gamma(1 + x) for x >= 0, to full relative accuracy near 0."""
+    near = x < 0.01
+    return jnp.where(near, polynomial(jnp.where(near, x, 0.0), _TAYLOR), _log_gamma(1 + x))
