@@ -6,6 +6,7 @@ from jax import Array
 from .arguments import Values, as_floats, jitted
 from .elementary import log1p_over, log_sigmoids, times_log, xlog1my, xlogy
 from .factorials import log_choose, log_factorial, log_rising_excess
+from .partials import forward_partials
 from .support import SUPPORTS, admit, is_probability, mark, require
 
 
@@ -54,10 +55,15 @@ def beta_binomial(y: Values, n: Values, a: Values, b: Values) -> Array:
     """log C(n, y) + log B(y + a, n - y + b) - log B(a, b): `binomial` with p drawn from Beta(a, b)."""
     y, n, a, b = as_floats(y, n, a, b)
     y, constant = _admit_successes(y, n)
+    return _beta_binomial_kernel(y, n, a, b) + constant + require((a > 0) & (b > 0))
+
+
+@forward_partials
+def _beta_binomial_kernel(y: Array, n: Array, a: Array, b: Array) -> Array:
     # The binomial limit plus a correction that vanishes, so nothing large cancels as a + b grows.
     log_success, log_failure = -jnp.log1p(b / a), -jnp.log1p(a / b)
     correction = log_rising_excess(a, y) + log_rising_excess(b, n - y) - log_rising_excess(a + b, n)
-    return y * log_success + (n - y) * log_failure + correction + constant + require((a > 0) & (b > 0))
+    return y * log_success + (n - y) * log_failure + correction
 
 
 def _admit_count(y: Array) -> tuple[Array, Array]:
@@ -90,9 +96,14 @@ def negative_binomial(y: Values, mean: Values, size: Values) -> Array:
     """
     y, mean, size = as_floats(y, mean, size)
     y, constant = _admit_count(y)
+    return _negative_binomial_kernel(y, mean, size) + constant + require((mean >= 0) & (size > 0))
+
+
+@forward_partials
+def _negative_binomial_kernel(y: Array, mean: Array, size: Array) -> Array:
     k = 1 / size
     kernel = xlogy(y, mean) - log1p_over(mean, k) - y * jnp.log1p(k * mean)
-    return kernel + log_rising_excess(size, y) + constant + require((mean >= 0) & (size > 0))
+    return kernel + log_rising_excess(size, y)
 
 
 @jitted
@@ -100,6 +111,11 @@ def negative_binomial_log(y: Values, log_mean: Values, size: Values) -> Array:
     """`negative_binomial` with mean = exp(log_mean), which may lie far beyond the floating-point range."""
     y, log_mean, size = as_floats(y, log_mean, size)
     y, constant = _admit_count(y)
+    return _negative_binomial_log_kernel(y, log_mean, size) + constant + require(size > 0)
+
+
+@forward_partials
+def _negative_binomial_log_kernel(y: Array, log_mean: Array, size: Array) -> Array:
     # Work with the smaller of mean / size and size / mean, written as factor * power, so neither overflows.
     large = log_mean > jnp.log(size)
     factor = jnp.where(large, size, 1 / size)
@@ -110,4 +126,4 @@ def negative_binomial_log(y: Values, log_mean: Values, size: Values) -> Array:
     kernel = jnp.where(
         large, y * log_size + factor * log_q, times_log(y, log_mean) - log1p_over(power, factor)
     )
-    return kernel - y * log1p_ratio + log_rising_excess(size, y) + constant + require(size > 0)
+    return kernel - y * log1p_ratio + log_rising_excess(size, y)

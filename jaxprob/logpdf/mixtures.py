@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .arguments import Values, as_array, as_floats, jitted
@@ -39,7 +40,7 @@ def _mixture(log_densities: Values, weights: Values) -> Array:
     shifted = log_densities - peak[..., None]
     # The weights multiply outside the exp, which gives the right derivative at a weight of 0. That derivative
     # is exp(shifted), and the second is its square, so stop where the square would overflow into 0 * inf.
-    ceiling = 0.45 * math.log(jnp.finfo(shifted.dtype).max)
+    ceiling = 0.45 * math.log(np.finfo(shifted.dtype).max)
     terms = weights * jnp.exp(jnp.where(absent & (shifted > ceiling), ceiling, shifted))
     return peak + safe_log(jnp.sum(terms + require(weights >= 0), axis=-1))
 

@@ -8,6 +8,7 @@ from jax import Array
 from .arguments import Values, as_floats, jitted
 from .elementary import LOG_2, LOG_SQRT_2PI, log1p_over, log_sigmoids
 from .factorials import log_rising_excess
+from .partials import forward_partials
 from .support import admit, exclude, require
 
 
@@ -29,9 +30,18 @@ def student_t(x: Values, df: Values, loc: Values = 0.0, scale: Values = 1.0) -> 
     """-(df + 1) / 2 log(1 + z**2 / df) - log(scale sqrt(df) B(df / 2, 1 / 2)); df = inf is `normal`."""
     x, df, loc, scale = as_floats(x, df, loc, scale)
     x, outside = admit(x, "real")
-    square, k = jnp.square((x - loc) / scale), 1 / df
-    constant = log_rising_excess(df / 2, jnp.full((), 0.5, df.dtype)) - LOG_SQRT_2PI + require(df > 0)
-    return -0.5 * (log1p_over(square, k) + jnp.log1p(k * square)) + (constant - _log_scale(scale)) + outside
+    return _standard_student_t((x - loc) / scale, df) + (require(df > 0) - _log_scale(scale)) + outside
+
+
+@forward_partials
+def _standard_student_t(z: Array, df: Array) -> Array:
+    # Out here 1 + z**2 / df is z**2 / df, whose derivatives would overflow as the scale nears its bound of 0.
+    far = jnp.abs(z) > 1e9 * jnp.sqrt(df)
+    far_df = jnp.where(jnp.isinf(df), 1.0, df)
+    power_law = (far_df + 1) * (jnp.log(jnp.where(far, jnp.abs(z), 1.0)) - 0.5 * jnp.log(far_df))
+    square, k = jnp.square(jnp.where(far, 0.0, z)), 1 / df
+    constant = log_rising_excess(df / 2, jnp.full((), 0.5, df.dtype)) - LOG_SQRT_2PI
+    return constant - jnp.where(far, power_law, 0.5 * (log1p_over(square, k) + jnp.log1p(k * square)))
 
 
 @jitted

@@ -94,11 +94,12 @@ def student_tail(z: Array, df: Array) -> Array:
 
 
 def _light_student_ratio(z: Array, k: Array) -> Array:
-    """log(tail / density), integrating over t = z + s. It is smooth in k = 1 / df through 0."""
-    spread = 1 + k * z * z
-    s, weights = _rule(spread / (z + jnp.sqrt(spread)))
-    growth, k = s * (2 * z[..., None] + s) / spread[..., None], k[..., None]
-    return _log_integral(-0.5 * (1 + k) * log1p_over(growth, k), weights)
+    """log(tail / density), integrating over t = z + spread s. It is smooth in k = 1 / df through 0."""
+    spread = jnp.sqrt(1 + k * z * z)
+    slope = z / spread
+    s, weights = _rule(1 / (1 + slope))
+    growth, k = s * (2 * slope[..., None] + s), k[..., None]
+    return jnp.log(spread) + _log_integral(-0.5 * (1 + k) * log1p_over(growth, k), weights)
 
 
 def _heavy_student_ratio(z: Array, df: Array) -> Array:

@@ -11,7 +11,7 @@ from mpmath import exp, log
 from jaxprob import logpdf
 
 LOGITS = (0, 1e-9, -0.7, 3, 40, -40, 1e4, -1e4)
-LOCATED = [(0.3, -1, 2), (1, 1, 0.5), (-40, 2, 1), (1e4, 0, 1), (0, 0, 1), (2, 1, HUGE)]
+LOCATED = [(0.3, -1, 2), (1, 1, 0.5), (-40, 2, 1), (1e4, 0, 1), (0, 0, 1), (2, 1, HUGE), (2, 1, TINY)]
 SIZES = (TINY, 0.01, 1, 7.9, 8, 50, 391, 1e4, 6e16, HUGE)
 HALF = [(0, 1), (TINY, 2), (0.5, 3), (1e4, 1), (1, TINY)]
 
@@ -37,7 +37,16 @@ CASES = {
     "beta_binomial": (
         exact.beta_binomial,
         2,
-        [(0, 0, 2, 3), (3, 9, 1, 1), (30, 100, 0.4, 12), (0, 5, TINY, 2), (5, 5, 2, TINY), (2, 5, TINY, 1), (3, 9, 2e15, 3e15), (3, 9, HUGE, HUGE)],
+        [
+            (0, 0, 2, 3),
+            (3, 9, 1, 1),
+            (30, 100, 0.4, 12),
+            (0, 5, TINY, 2),
+            (5, 5, 2, TINY),
+            (2, 5, TINY, 1),
+            (3, 9, 2e15, 3e15),
+            (3, 9, HUGE, HUGE),
+        ],
     ),
     "poisson": (exact.poisson, 1, [(0, 0)] + [(y, r) for y in (0, 1, 7, 1000) for r in (TINY, 2.5, 1e3)]),
     "poisson_log": (
@@ -55,7 +64,7 @@ CASES = {
         1,
         [(y, v, 1) for y in (0, 5) for v in LOGITS] + [(y, 4, size) for y in (0, 1, 39) for size in SIZES],
     ),
-    "normal": (exact.normal, 0, [*LOCATED, (2, 1, TINY)]),
+    "normal": (exact.normal, 0, LOCATED),
     "cauchy": (exact.cauchy, 0, LOCATED),
     "logistic": (exact.located(lambda z: -z - 2 * log(1 + exp(-z))), 0, LOCATED),
     "laplace": (exact.located(lambda z: -abs(z) - log(2)), 0, [row for row in LOCATED if row[0] != row[1]]),

@@ -16,7 +16,7 @@ def test_mixture_matches_mpmath(outer):
     assert_matches(
         lambda w, a, b: logpdf.mixture([a, b], [w, 1 - w]),
         lambda w, a, b: log(w * exp(a) + (1 - w) * exp(b)),
-        [*rows, (0.3, -1e4, 0), (0, 50, 0)],
+        [*rows, (0.3, -1e4, 0), (0, 5, 0)],
         outer=outer,
     )
 

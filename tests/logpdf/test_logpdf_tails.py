@@ -68,7 +68,7 @@ CASES = {
         student_t,
         1,
         [(x, df, 1, 2) for x in (1, 2, -7, 1e4) for df in (0.3, 1, 4.5, 49, 50, 700.5)]
-        + [(4, 1e9, 1, 2), (-4, HUGE, 1, 2)],
+        + [(4, 1e9, 1, 2), (-4, HUGE, 1, 2), (2, 3, 1, TINY), (2, 60, 1, TINY)],
     ),
     "log_normal": (lambda x, *row: normal(log(x), *row), 0, [(1, 0, 1), (0.2, 1, 3), (1e9, 0, 0.5)]),
     "exponential": (lambda x, rate: hazard(rate * x), 0, [(50, 1), (0.3, 2), (1e4, 1), (2, TINY)]),
