@@ -1,0 +1,1 @@
+"""Users' data as arrays: conversion, class labels, weights and missing values."""

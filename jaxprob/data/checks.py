@@ -1,0 +1,69 @@
+"""Checks of values in the data and the weights."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.entries import Entry, to_entry
+from jaxprob.data.table import Table
+from jaxprob.errors import InputError
+
+_CHUNK = 2**19  # elements scanned at a time, so that no temporary is as large as the data
+
+
+def require_finite(table: Table, names: Iterable[str]) -> None:
+    """Refuse a missing or infinite value, naming the entry and the row."""
+    for name in names:
+        for start, missing, infinite in _suspect_chunks(table.entry(name)):
+            at = np.unravel_index(np.argmax(missing | infinite), missing.shape)
+            column = f", column {', '.join(map(str, at[1:]))}" if len(at) > 1 else ""
+            where = f" in row {table.row_number(name, start + int(at[0]))}{column}" if np.ndim(table[name]) else ""
+            if missing[at]:
+                raise InputError(
+                    f'data[{name!r}] is missing (NaN){where}. Fill it in, or pass missing="drop" to drop such rows.'
+                )
+            raise InputError(f"data[{name!r}] is infinite{where}. All values must be finite.")
+
+
+def complete_rows(table: Table, names: Iterable[str], length: int) -> np.ndarray:
+    """Marks the rows with no missing value in any of the named entries that have `length` rows."""
+    complete = np.ones(length, bool)
+    for name in names:
+        if table[name].shape[:1] == (length,):
+            for start, missing, _ in _suspect_chunks(table.entry(name)):
+                complete[start : start + len(missing)] &= ~missing.reshape(len(missing), -1).any(axis=1)
+    return complete
+
+
+def to_weights(weights: Any, table: Table, allow_missing: bool) -> np.ndarray:
+    """Frequency weights as float64, from an array or from the name of an entry."""
+    if isinstance(weights, str) and weights not in table:
+        raise InputError(f"weights names the entry {weights!r}, which the data does not have.")
+    entry = table.entry(weights) if isinstance(weights, str) else to_entry(weights, "weights")
+    if not entry.is_numeric or entry.values.ndim != 1:
+        raise InputError(f"weights must be one number per row, not {entry.values.dtype} of shape {entry.values.shape}.")
+    values = np.asarray(entry.values, np.float64).view()
+    if entry.absent is not None:
+        values = np.where(entry.absent, np.nan, values)
+    valid = ((values >= 0) & (values < np.inf)) | (np.isnan(values) & allow_missing)
+    if not valid.all():
+        row = int(np.argmin(valid))
+        raise InputError(f"weights is {values[row]} in row {row}. Weights must be finite and not negative.")
+    return values
+
+
+def _suspect_chunks(entry: Entry) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """(first row, missing, infinite) for each run of rows that has a bad value."""
+    values, is_float = entry.values, entry.values.dtype.kind == "f"
+    if not is_float and entry.absent is None:
+        return
+    values = values.reshape(1) if values.ndim == 0 else values
+    xp = values.__array_namespace__()
+    step = max(1, _CHUNK * len(values) // max(values.size, 1)) if xp is np else len(values)
+    for start in range(0, len(values), step):
+        chunk = values[start : start + step]
+        absent = False if entry.absent is None else np.atleast_1d(entry.absent)[start : start + step]
+        if (is_float and not xp.isfinite(chunk).all()) or np.any(absent):
+            chunk = np.asarray(chunk) if is_float else np.zeros(chunk.shape)
+            yield start, np.isnan(chunk) | absent, np.isinf(chunk)

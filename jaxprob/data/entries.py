@@ -1,0 +1,112 @@
+"""Turning one entry of the data into an array, without copying it where that can be avoided."""
+
+from numbers import Number
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxprob.errors import InputError
+
+# A sparse matrix is made dense only up to this many elements (1 GiB of float64).
+MAX_DENSIFIED = 2**27
+
+
+class Entry(NamedTuple):
+    values: Any  # a NumPy array, or a JAX array that lives on an accelerator
+    absent: np.ndarray | None = None  # marks missing values where the dtype has no NaN to do so
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.values.dtype.kind in "fiub"
+
+    def take(self, rows: np.ndarray) -> "Entry":
+        return Entry(self.values[rows], None if self.absent is None else self.absent[rows])
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is a numeric array already, so that looking at it costs nothing."""
+    return isinstance(value, float) or (
+        isinstance(value, np.ndarray | np.generic | jax.Array)
+        and not isinstance(value, np.ma.MaskedArray)
+        and getattr(value.dtype, "kind", "O") in "fiub"
+    )
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "dtypes")
+
+
+def to_entry(value: Any, what: str) -> Entry:
+    """Convert an array, list, series, frame or sparse matrix. `what` names it in errors."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"{what} is a JAX tracer, but the drivers take concrete arrays.")
+    if isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu":
+        return Entry(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return Entry(np.asarray(value.filled(0)), np.ma.getmaskarray(value))
+    if is_frame(value):
+        return _from_frame(value, what)
+    if hasattr(value, "to_numpy"):
+        return _from_series(value)
+    if hasattr(value, "toarray"):
+        if np.prod(value.shape, dtype=float) > MAX_DENSIFIED:
+            raise InputError(f"{what} is a sparse matrix of shape {value.shape}, too large to make dense.")
+        return Entry(value.toarray())
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} is not a rectangular array: {error}") from None
+    if array.dtype.kind == "U" and not isinstance(value, np.ndarray):
+        array = np.asarray(value, dtype=object)  # NumPy would turn a NaN among strings into "nan"
+    return _from_objects(array) if array.dtype == object else Entry(array)
+
+
+def _from_series(series: Any) -> Entry:
+    if isinstance(series.dtype, np.dtype) and series.dtype != object:
+        return Entry(series.to_numpy())
+    import narwhals  # only frames need it
+
+    column = narwhals.from_native(series, series_only=True)
+    absent = column.is_null().to_numpy()
+    present = np.asarray(column.drop_nulls().to_numpy())
+    if present.dtype == object:
+        present = _from_objects(present).values
+    return _fill(present, absent)
+
+
+def _from_frame(frame: Any, what: str) -> Entry:
+    if all(isinstance(dtype, np.dtype) and dtype.kind == "f" for dtype in frame.dtypes):
+        return Entry(frame.to_numpy())
+    if len(set(frame.columns)) < len(frame.columns):
+        raise InputError(f"{what} has two columns with the same name.")
+    values = np.empty(frame.shape)
+    for j, name in enumerate(frame.columns):
+        column = _from_series(frame[name])
+        if not column.is_numeric:
+            raise InputError(f"Column {name!r} of {what} does not hold numbers. Code it as dummies first.")
+        values[:, j] = column.values if column.absent is None else np.where(column.absent, np.nan, column.values)
+    return Entry(values)
+
+
+def _from_objects(array: np.ndarray) -> Entry:
+    absent = np.array([_is_missing(item) for item in array.flat], bool).reshape(array.shape)
+    items = array[~absent].tolist()
+    if all(isinstance(item, Number | np.bool_) for item in items):
+        present = np.array(items)
+        return _fill(present.astype(float) if present.dtype == object else present, absent)
+    if all(isinstance(item, str) for item in items):
+        return _fill(np.array(items), absent)
+    return Entry(array, absent)
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or type(item).__name__ == "NAType" or (isinstance(item, float) and item != item)
+
+
+def _fill(present: np.ndarray, absent: np.ndarray) -> Entry:
+    if not absent.any():
+        return Entry(present.reshape(absent.shape))
+    values = np.zeros(absent.shape, present.dtype)
+    values[~absent] = present
+    return Entry(values, absent)

@@ -1,0 +1,114 @@
+"""The user's data as a mapping of arrays, converted on first use."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.classes import Classes
+from jaxprob.data.entries import Entry, is_array, is_frame, to_entry
+from jaxprob.errors import InputError, suggest
+
+
+class Table(Mapping[str, Any]):
+    """Entries by name, with class labels coded and dropped rows left out. A `params` function is given one."""
+
+    def __init__(self, data: Any, coding: Classes | None = None) -> None:
+        if data is None:
+            data = {}
+        elif is_frame(data):
+            self._names = dict.fromkeys(data.columns)
+        elif isinstance(data, np.ndarray) and data.dtype.names:
+            data = {name: data[name] for name in data.dtype.names}
+        elif not isinstance(data, Mapping):
+            raise InputError(
+                f'data must be a mapping of arrays, such as {{"y": y}}, or a frame, not a {type(data).__name__}.'
+            )
+        if not is_frame(data):
+            self._names = dict.fromkeys(data)
+        self.source, self.coding = data, coding
+        self.rows: np.ndarray | None = None  # the numbers of the rows that are kept, if not all are
+        self._source_length = 0
+        self._whole: dict[str, Entry] = {}
+        self._entries: dict[str, Entry] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        return self.source[name] if self.is_setting(name) else self.entry(name).values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._names else default
+
+    def column_names(self, name: str) -> list[str] | None:
+        """The names of an entry's columns, if it is a frame."""
+        return [str(column) for column in self.source[name].columns] if is_frame(self.source[name]) else None
+
+    def is_setting(self, name: str) -> bool:
+        """Whether an entry is a Python value, such as a number of groups, that functions see as it is."""
+        return name in self and isinstance(self.source, Mapping) and isinstance(self.source[name], int | str | None)
+
+    def is_ready(self, name: str) -> bool:
+        """Whether an entry is a numeric array that can be offered to a function at no cost."""
+        if name in self._entries:
+            return self._entries[name].is_numeric
+        is_plain = self.rows is None and isinstance(self.source, dict) and is_array(self.source[name])
+        return is_plain and not (self.coding and name == self.coding.entry)
+
+    @property
+    def converted(self) -> list[str]:
+        return list(self._entries)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self._entries:
+            entry = self._kept(name)
+            if self.coding and name == self.coding.entry:
+                entry = self.coding.encode(entry, self.classes, self.rows)
+            self._entries[name] = entry
+        return self._entries[name]
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        """The labels behind the codes of the model's class entry."""
+        if self.coding is None:
+            raise InputError("The model has no class labels. Declare them with Model(..., classes=jp.Classes()).")
+        name = self.coding.entry
+        return self.coding.find(self._convert(name) if self.coding.keep_empty else self._kept(name))
+
+    def keep(self, mask: np.ndarray) -> "Table":
+        """This table with only the marked rows, in every entry that is as long as the mask."""
+        table = Table(self.source, self.coding)
+        table._whole = self._whole
+        table._source_length = len(mask) if self.rows is None else self._source_length
+        table.rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
+        return table
+
+    def has_dropped(self, name: str) -> bool:
+        """Whether rows are left out of this entry."""
+        return self.rows is not None and self._convert(name).values.shape[:1] == (self._source_length,)
+
+    def row_number(self, name: str, row: int) -> int:
+        """The user's number for a row of an entry."""
+        return int(self.rows[row]) if self.rows is not None and self.has_dropped(name) else row
+
+    def lengths(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: len(self[name]) for name in names if np.ndim(self[name])}
+
+    def _convert(self, name: str) -> Entry:
+        if name not in self._names:
+            raise InputError(f"The model reads data[{name!r}], which is not there. {suggest(name, self._names)}")
+        if name not in self._whole:
+            self._whole[name] = to_entry(self.source[name], f"data[{name!r}]")
+        return self._whole[name]
+
+    def _kept(self, name: str) -> Entry:
+        entry = self._convert(name)
+        return entry.take(self.rows) if self.rows is not None and self.has_dropped(name) else entry

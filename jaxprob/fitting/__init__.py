@@ -1,0 +1,1 @@
+"""Joining the layers below into a fit."""

@@ -1,0 +1,78 @@
+"""A model: a log-likelihood, its parameters, and optionally a log-prior."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from jaxprob.data.classes import Classes
+from jaxprob.errors import InputError, require_choice
+
+Params = Mapping[str, Any]
+Data = Mapping[str, Any]
+
+
+class _FrozenDict(dict[str, Any]):
+    """A dict that refuses changes and, unlike a mapping proxy, pickles."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("A Model is immutable. Build another, for example with dataclasses.replace.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FrozenDict, (dict(self),)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A probabilistic model, written as pure JAX functions.
+
+    >>> import jaxprob as jp
+    >>> def log_likelihood(params, data):
+    ...     return jp.logpdf.normal(data["y"], params["mean"], params["sd"])
+    >>> model = jp.Model(log_likelihood, {"mean": jp.real(), "sd": jp.positive()})
+    >>> print(jp.mle_estimate(model, {"y": [1.0, 2.0, 6.0]}).params["mean"].round(6))
+    3.0
+
+    Attributes:
+        log_likelihood: `(params, data) ->` one value per row, or a scalar total.
+        params: names mapped to specs, to starting values or to pytrees of either; or a function of the data
+            that returns such a mapping.
+        log_prior: `params ->` a scalar, or an array that is summed.
+        hyper: specs of hyperparameters. Their values arrive in `params`, held at their `init`.
+        predict: `(params, data) ->` predictions, for `Fit.predict`.
+        simulate: `(key, params, data) ->` a dict of new entries.
+        independent_rows: True vouches that each row's value depends on that row alone, where the trace does
+            not show it. False says that it does not.
+        classes: turns the class labels in one entry into codes 0..C-1.
+        penalised: the prior is the point of the model, so `mle_estimate` warns that it ignores it.
+        notes: `fit ->` extra lines for the summary.
+    """
+
+    log_likelihood: Callable[[Any, Any], Any]
+    params: Params | Callable[[Any], Params]
+    log_prior: Callable[[Any], Any] | None = None
+    hyper: Params | None = None
+    predict: Callable[[Any, Any], Any] | None = None
+    simulate: Callable[[Any, Any, Any], Data] | None = None
+    _: KW_ONLY
+    independent_rows: bool | None = None
+    classes: Classes | None = None
+    penalised: bool = False
+    notes: Callable[[Any], list[str]] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("log_likelihood", "log_prior", "predict", "simulate", "notes"):
+            function = getattr(self, name)
+            if not callable(function) and (function is not None or name == "log_likelihood"):
+                raise InputError(f"{name} must be a function, not {function!r:.80}.")
+        require_choice("independent_rows", self.independent_rows, (None, True, False))
+        if not callable(self.params):
+            object.__setattr__(self, "params", _FrozenDict(require_specs(self.params, "params")))
+        object.__setattr__(self, "hyper", _FrozenDict(require_specs(self.hyper or {}, "hyper")))
+
+
+def require_specs(declared: Any, argument: str) -> Params:
+    if not isinstance(declared, Mapping):
+        raise InputError(f'{argument} must map names to specs, as in {{"w": jp.real(3)}}, not {declared!r:.80}.')
+    return declared

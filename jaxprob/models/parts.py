@@ -1,0 +1,67 @@
+"""What the built-in models share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.errors import InputError
+from jaxprob.parameters.specs import Spec, real
+from jaxprob.priors import CoefficientPrior, Prior
+
+
+def prior_on(name: str, prior: Prior | None, kind: type[Prior]) -> dict[str, Any]:
+    """The arguments of `Model` that put `prior` on one parameter."""
+    if prior is None:
+        return {}
+    if not isinstance(prior, kind):
+        options = [option.__name__ for option in kind.__subclasses__()] or [kind.__name__]
+        raise InputError(f"This model's prior must be jp.priors.{' or '.join(options)}(...), not {prior!r:.80}.")
+    # Transposed, so that one scale per column of X serves every class of a softmax.
+    return {"log_prior": lambda params: prior.log_density(params[name].T, params), "hyper": prior.hyper}
+
+
+def coefficient_prior(prior: Prior | None) -> dict[str, Any]:
+    return prior_on("w", prior, CoefficientPrior)
+
+
+def column(data: Any, name: str) -> Array:
+    """An entry with one value per row, whether it has shape (n,) or (n, 1)."""
+    values = jnp.asarray(data[name])
+    if values.ndim > 1 and values.size != len(values):
+        raise InputError(f"data[{name!r}] must have one value per row, but has shape {values.shape}.")
+    return values.ravel() if values.ndim else values
+
+
+def linear_predictor(params: Any, data: Any) -> Array:
+    """X w + b + offset. A vector X is one column."""
+    design = data["X"][:, None] if data["X"].ndim == 1 else data["X"]
+    if design.shape[1] != len(params["w"]):
+        raise InputError(f"data['X'] has {design.shape[1]} columns, but the model was fitted with {len(params['w'])}.")
+    predictor = design @ params["w"]
+    if "b" in params:
+        predictor += params["b"]
+    if "offset" in data:
+        offset = column(data, "offset") if predictor.ndim == 1 else jnp.asarray(data["offset"])
+        if predictor.ndim == 2 and offset.shape[1:] != predictor.shape[1:]:
+            raise InputError(f"data['offset'] needs a column per class, shape {predictor.shape}, not {offset.shape}.")
+        predictor += offset
+    return jnp.asarray(predictor)
+
+
+def coefficients(data: Any, intercept: bool, classes: np.ndarray | None = None) -> dict[str, Spec]:
+    """`w`, named after the columns of X if it has names, and `b`. With classes, the first is the reference."""
+    shape = np.shape(data["X"])
+    if len(shape) not in (1, 2):
+        raise InputError(f"data['X'] must be a matrix with one row per observation, but has shape {shape}.")
+    width, names = shape[1] if len(shape) == 2 else 1, data.column_names("X")
+    if classes is None:
+        specs = {"w": real(width, labels=names), "b": real()}
+    else:
+        first, labels = np.arange(len(classes)) == 0, classes.tolist()
+        specs = {
+            "w": real((width, len(classes)), labels=[names, labels], reference=first),
+            "b": real(len(classes), labels=labels, reference=first),
+        }
+    return specs if intercept else {"w": specs["w"]}

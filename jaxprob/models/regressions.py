@@ -1,0 +1,105 @@
+"""Regressions. Each reads `X`, `y` and an optional `offset`, and never puts a prior on the intercept `b`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob import logpdf
+from jaxprob.data.classes import Classes
+from jaxprob.model import Model
+from jaxprob.models.parts import coefficient_prior, coefficients, column, linear_predictor
+from jaxprob.parameters.specs import positive
+from jaxprob.priors import CoefficientPrior
+
+
+def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+    """y ~ N(X w + b, sigma**2). The MLE is least squares, with sigma**2 = RSS / n."""
+    return Model(
+        lambda params, data: logpdf.normal(column(data, "y"), linear_predictor(params, data), params["sigma"]),
+        lambda data: {**coefficients(data, intercept), "sigma": positive()},
+        predict=linear_predictor,
+        notes=_unbiased_variance,
+        **coefficient_prior(prior),
+    )
+
+
+def ridge(lam: float = 1.0, *, intercept: bool = True) -> Model:
+    """Its MAP minimises sum((y - X w - b)**2) + lam * sum(w**2): the prior is w ~ N(0, sigma**2 / lam)."""
+
+    def log_prior(params: Any) -> Array:
+        is_flat = params["lam"] == 0
+        scale = params["sigma"] / jnp.sqrt(jnp.where(is_flat, 1.0, params["lam"]))
+        return jnp.where(is_flat, 0.0, logpdf.normal(params["w"], 0.0, scale))
+
+    model = linear_regression(intercept=intercept)
+    return dataclasses.replace(model, log_prior=log_prior, hyper={"lam": positive(init=lam)}, penalised=True)
+
+
+def logistic_regression(
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, classes: Sequence[Any] | None = None
+) -> Model:
+    """P(y is the last of two classes) = 1 / (1 + exp(-(X w + b)))."""
+    return Model(
+        lambda params, data: logpdf.bernoulli_logit(data["y"], linear_predictor(params, data)),
+        lambda data: coefficients(data, intercept),
+        predict=lambda params, data: jax.nn.sigmoid(linear_predictor(params, data)),
+        classes=Classes("y", classes, count=2),
+        **coefficient_prior(prior),
+    )
+
+
+def softmax_regression(
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, classes: Sequence[Any] | None = None
+) -> Model:
+    """P(y = k) = softmax(X w + b)[k], with `w` of shape (d, C).
+
+    The first class is the reference, held at zero wherever no prior identifies it.
+    """
+    return Model(
+        lambda params, data: logpdf.categorical_logit(data["y"], linear_predictor(params, data)),
+        lambda data: coefficients(data, intercept, data.classes),
+        predict=lambda params, data: jax.nn.softmax(linear_predictor(params, data)),
+        classes=Classes("y", classes),
+        **coefficient_prior(prior),
+    )
+
+
+def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+    """y ~ Poisson(exp(X w + b))."""
+    return Model(
+        lambda params, data: logpdf.poisson_log(column(data, "y"), linear_predictor(params, data)),
+        lambda data: coefficients(data, intercept),
+        predict=_exponential_mean,
+        **coefficient_prior(prior),
+    )
+
+
+def negative_binomial_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+    """Counts with mean m = exp(X w + b) and variance m + m**2 / size. Poisson data give size = inf."""
+
+    def log_likelihood(params: Any, data: Any) -> Array:
+        return logpdf.negative_binomial_log(column(data, "y"), linear_predictor(params, data), params["size"])
+
+    return Model(
+        log_likelihood,
+        lambda data: {**coefficients(data, intercept), "size": positive()},
+        predict=_exponential_mean,
+        **coefficient_prior(prior),
+    )
+
+
+def _exponential_mean(params: Any, data: Any) -> Array:
+    return jnp.exp(linear_predictor(params, data))
+
+
+def _unbiased_variance(fit: Any) -> list[str]:
+    freedom = fit.n_obs - (fit.n_params - 1)
+    if fit.estimator != "MLE" or not fit.converged or fit.flags["sigma"] != "" or freedom <= 0:
+        return []
+    variance = float(fit.params["sigma"]) ** 2 * fit.n_obs / freedom
+    return [f"sigma**2 is RSS / n. The unbiased RSS / (n - rank) is {variance:.6g}, with root {np.sqrt(variance):.6g}."]

@@ -1,0 +1,101 @@
+"""The loss on a few rows at a time, as JAX code for the loops of first-order solvers."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.errors import InputError
+from jaxprob.objective import runtime
+from jaxprob.objective.blocks import place, take_rows
+from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.program import Inputs, Program, pack
+from jaxprob.tracing.fingerprint import fingerprint_call
+from jaxprob.tracing.rows import DependentRows
+
+_FETCHED_ELEMENTS = 2**19  # of data, for one call of a compiled loop
+_MOST_STEPS = 2**14  # in one call, so that Ctrl-C is heard soon
+
+
+class Minibatches:
+    """An unbiased estimate of the whole loss from `batch_size` rows; with None, the whole loss itself."""
+
+    def __init__(self, problem: Problem, batch_size: int | None) -> None:
+        self.problem, self.batch_size, self.dtype = problem, batch_size, problem.dtype
+        self.rows, self.total_weight = problem.rows or 1, float(problem.n_obs or 1)
+        problem.scan()
+        if batch_size is None:
+            self.program, self._drawn, self._common = problem.program, [], place(problem.whole())
+            return
+        problem.require_independent("Minibatches")
+        try:
+            likelihood = problem.retrace(batch_size)
+        except DependentRows as reason:
+            raise InputError(f"This log_likelihood cannot be evaluated on a minibatch: {reason}.") from None
+        self.program, self._drawn = Program(problem.layout, likelihood, problem.prior), problem.row_entries
+        shared = [np.empty(0) if name in self._drawn else problem.table[name] for name in likelihood.entries]
+        # The prior is shared among the batches of one pass, and the result scaled up to all rows.
+        self._common = place(problem.inputs(likelihood, shared, None, share=batch_size / self.rows))
+
+    @property
+    def most_steps(self) -> int:
+        """How many steps one call of a compiled loop should take at most."""
+        width = sum(self.problem.table[name].size for name in self._drawn) // self.rows * (self.batch_size or 0)
+        work = max(width, self.program.largest_value // 16, self.problem.layout.size // 4, 1)
+        return int(np.clip(_FETCHED_ELEMENTS // work, 1, _MOST_STEPS))
+
+    def locate(self, indices: np.ndarray) -> np.ndarray:
+        """The positions, among the rows that count, of the rows with these numbers."""
+        numbers = np.arange(self.rows) if self.problem.table.rows is None else self.problem.table.rows
+        positions = np.minimum(np.searchsorted(numbers, indices), self.rows - 1)
+        if (wrong := numbers[positions] != indices).any():
+            raise InputError(f"indices has {indices[wrong][0]}, but that row is not in the data, or was dropped.")
+        return positions
+
+    def fetch(self, indices: np.ndarray | None) -> Inputs:
+        """The data for a run of steps, given the rows of each."""
+        if indices is None:
+            return self._common
+        entries = tuple(
+            to_working(take_rows(self.problem.table[name], indices)) if name in self._drawn else shared
+            for name, shared in zip(self.program.likelihood.entries, self._common.entries, strict=True)
+        )
+        weights = self.problem.weights
+        return self._common._replace(entries=entries, weights=None if weights is None else to_working(weights[indices]))
+
+    def value(self, x: Array, data: Inputs, step: Array) -> Array:
+        if self.batch_size is None:
+            return self.program.loss(x, data)[0]
+
+        def pick(values: Array) -> Array:
+            return jax.lax.dynamic_index_in_dim(values, step, keepdims=False, allow_negative_indices=False)
+
+        names = self.program.likelihood.entries
+        entries = tuple(pick(v) if name in self._drawn else v for name, v in zip(names, data.entries, strict=True))
+        batch = data._replace(entries=entries, weights=None if data.weights is None else pick(data.weights))
+        return self.program.loss(x, batch)[0] / data.scalars[0]
+
+    def gradient(self, x: Array, data: Inputs, step: Array) -> tuple[Array, Array]:
+        gradient, (value, _) = self.program.gradient(lambda point: (self.value(point, data, step), None), x)
+        return value, gradient
+
+    def compile(self, key: Hashable | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Compile a function that reads nothing but this loss; with no `key`, one that may read anything."""
+        key = fingerprint_call(function, *arguments) if key is None else (key, self.program.key, self.batch_size)
+        return runtime.compiled(("loop", key), function, *arguments)
+
+    def to_tree(self, x: Array) -> dict[str, Any]:
+        """The coordinates in the shape of the parameters. Held leaves are left out."""
+        layout = self.problem.layout
+        parts = [
+            None if held is None else x[span].reshape(leaf.spec.shape if leaf.spec.domain.elementwise else -1)
+            for leaf, span, held in layout.places
+        ]
+        return {name: tree for name, tree in layout.structure.to_dict(parts).items() if jax.tree.leaves(tree)}
+
+    def from_tree(self, tree: dict[str, Any]) -> Array:
+        names = self.problem.structure.trees
+        return pack(jnp.zeros(0), *jax.tree.leaves([tree[name] for name in names if name in tree]))

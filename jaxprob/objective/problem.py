@@ -1,0 +1,227 @@
+"""A model bound to checked data: what is traced, which rows count, and what is estimated."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.checks import complete_rows, require_finite, to_weights
+from jaxprob.data.table import Table
+from jaxprob.errors import InputError
+from jaxprob.model import Model, require_specs
+from jaxprob.objective.program import Inputs, Program
+from jaxprob.parameters.layout import Layout
+from jaxprob.parameters.structure import Structure
+from jaxprob.tracing.output import check_output, expose_rows
+from jaxprob.tracing.rows import Axes, DependentRows, find_row_axes
+from jaxprob.tracing.trace import Trace, retrace, trace, working_dtype
+
+# Larger matrices are not scanned ahead for NaN, when the first pass over them will show one anyway.
+LARGEST_SCANNED = 2**20
+
+
+class Problem:
+    """Build and use it inside `runtime.precision`. It holds traces, so no result may keep it."""
+
+    structure: Structure
+    likelihood: Trace
+    length: int  # rows in the data
+    rows: int | None  # values that the likelihood returns; None for a total
+
+    def __init__(
+        self,
+        model: Model,
+        data: Any,
+        *,
+        use_prior: bool,
+        init: Mapping[str, Any] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        weights: Any = None,
+        drop_missing: bool = False,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"model must be a jp.Model, not {model!r:.80}. Call a built-in one: jp.models.ridge().")
+        self.model, self.dtype = model, working_dtype(float)
+        self.table = Table(data, model.classes)
+        self.weights = None if weights is None else to_weights(weights, self.table, drop_missing)
+        self.dropped = np.empty(0, int)  # rows with a missing value
+        self._resized: dict[tuple[int, bool], tuple[Trace, Axes]] = {}
+        self._select_rows(drop_missing)
+        self.unscanned = list(self.likelihood.entries) if not drop_missing else []
+        self.scan(name for name in self.unscanned if self.table[name].size <= LARGEST_SCANNED)
+
+        self.prior, identified = None, []
+        if use_prior and (log_prior := model.log_prior) is not None:
+            self.prior = trace(lambda params, _: log_prior(params), "log_prior", self.structure, Table({}))
+            check_output(self.prior, "log_prior")
+            identified = [i for i, slot in enumerate(self.prior.leaves) if slot in self.prior.graph.used]
+        self.layout = Layout(self.structure, {} if init is None else init, {} if fixed is None else fixed, identified)
+        self.program = Program(self.layout, self.likelihood, self.prior)
+        self.n_obs = float(self.weights.sum()) if self.weights is not None else self.rows or self.length
+        if self.weights is not None:
+            self.require_independent("Weights")
+
+    def scan(self, names: Iterable[str] | None = None) -> None:
+        """Refuse non-finite values in these entries, or in all that are not scanned yet."""
+        for name in list(self.unscanned if names is None else names):
+            require_finite(self.table, [name])
+            self.unscanned.remove(name)
+
+    @cached_property
+    def row_entries(self) -> list[str]:
+        return [name for name in self.likelihood.entries if self.table[name].shape[:1] == (self.rows,)]
+
+    def resize(self, rows: int, as_floats: bool = False) -> tuple[Trace, Axes]:
+        """The likelihood traced on `rows` rows, and its row axes. Raises DependentRows unless that is safe."""
+        if self.model.independent_rows is False:
+            raise DependentRows("the model says that they are not")
+        if self.rows is None:
+            raise DependentRows("it returns a total, not one value per row")
+        if (rows, as_floats) not in self._resized:
+            # One row broadcasts against anything, so it proves nothing; and two counts are needed.
+            count = self.rows if self.rows not in (1, rows) else rows + 6
+            other = self.likelihood if count == self.rows and not as_floats else self.retrace(count, as_floats)
+            resized = self.likelihood if rows == self.rows and not as_floats else self.retrace(rows, as_floats)
+            axes = find_row_axes(resized.graph, other.graph, (rows, count))
+            if resized.graph.outputs[0] not in axes:
+                raise DependentRows("its rows do not come from the data")
+            self._resized[rows, as_floats] = resized, axes
+        return self._resized[rows, as_floats]
+
+    def retrace(self, rows: int, as_floats: bool = False) -> Trace:
+        """The likelihood traced on `rows` rows, with no proof that it means the same there."""
+        shapes = {
+            name: shape.update(shape=(rows, *shape.shape[1:]), dtype=self.dtype if as_floats else shape.dtype)
+            if shape.shape[:1] == (self.rows,)
+            else shape
+            for name, shape in self.likelihood.shapes.items()
+        }
+        try:
+            resized = retrace(self.model.log_likelihood, self.structure, self.table, shapes)
+        except Exception as error:
+            raise DependentRows("it holds a parameter or an outside array with one element per row") from error
+        expose_rows(resized, {rows})
+        if list(resized.entries) != list(self.likelihood.entries):
+            raise DependentRows("what it reads changes with the number of rows")
+        return resized
+
+    def require_independent(self, feature: str) -> None:
+        """Refuse a feature that would be wrong if the rows depended on each other."""
+        try:
+            if not self.model.independent_rows or self.rows is None:
+                self.resize(7 if self.rows != 7 else 11)
+        except DependentRows as reason:
+            raise InputError(
+                f"{feature} would be wrong if rows depend on each other, and this log_likelihood could not be shown to "
+                f"keep them independent: {reason}. If it returns one value per row, and each depends on that row alone, "
+                "pass independent_rows=True to Model."
+            ) from None
+
+    def inputs(self, likelihood: Trace, entries: Iterable[Any], weights: Any, share: float = 1.0) -> Inputs:
+        """The arguments of a kernel, in the working precision."""
+        return Inputs(
+            to_working(self.layout.held),
+            tuple(map(to_working, entries)),
+            constants_of(likelihood),
+            constants_of(self.prior) if self.prior else (),
+            None if weights is None else to_working(weights),
+            np.array([share, max(self.n_obs, 1)], self.dtype),
+        )
+
+    def whole(self) -> Inputs:
+        return self.inputs(self.likelihood, (self.table[name] for name in self.likelihood.entries), self.weights)
+
+    def _select_rows(self, drop_missing: bool) -> None:
+        """Trace the likelihood on the rows that count: those with weight and, if asked, no missing value."""
+        if self.weights is None:
+            self._trace(drop_missing)
+        else:
+            given = len(self.weights)
+            self._drop_missing(~np.isnan(self.weights))
+            if not self.weights.any():
+                raise InputError("weights has no positive value, so there are no rows to fit.")
+            if self.weights.all() or not self._drop_unweighted(drop_missing):
+                self._trace(drop_missing)
+            if self.rows not in (None, len(self.weights)):
+                raise InputError(f"weights has {given} rows, but the likelihood has {self.rows}.")
+        if drop_missing:
+            if self._drop_missing(complete_rows(self.table, self.likelihood.entries, self.length)):
+                self._trace(drop_missing)
+            require_finite(self.table, self.likelihood.entries)
+
+    def _drop_unweighted(self, drop_missing: bool) -> bool:
+        """Delete the rows of weight 0. If the model holds something of the old length, they are masked instead."""
+        everything = self.table, self.weights, self.dropped
+        with contextlib.suppress(InputError):
+            self._keep(np.asarray(self.weights) > 0)
+            self._trace(drop_missing)
+            if self.rows == np.size(self.weights) and any(map(self.table.has_dropped, self.likelihood.entries)):
+                return True
+        self.table, self.weights, self.dropped = everything
+        return False
+
+    def _drop_missing(self, complete: np.ndarray) -> bool:
+        if complete.all():
+            return False
+        if not complete.any():
+            raise InputError("Every row has a missing value, so there are no rows left to fit.")
+        numbers = np.arange(len(complete)) if self.table.rows is None else self.table.rows
+        self.dropped = np.union1d(self.dropped, numbers[~complete])
+        self._keep(complete)
+        return True
+
+    def _keep(self, mask: np.ndarray) -> None:
+        self.table = self.table.keep(mask)
+        if self.weights is not None:
+            if len(self.weights) != len(mask):
+                raise InputError(f"weights has {len(self.weights)} rows, but the data has {len(mask)}.")
+            self.weights = self.weights[mask]
+
+    def _trace(self, drop_missing: bool) -> None:
+        model = self.model
+        if model.classes is not None:
+            self._require_rows([model.classes.entry])
+        declared = self._declare(model.params, drop_missing) if callable(model.params) else model.params
+        self.structure = Structure(declared, model.hyper or {})
+        self.likelihood = trace(model.log_likelihood, "log_likelihood", self.structure, self.table)
+        lengths = self._require_rows(self.likelihood.entries)
+        self.rows = check_output(self.likelihood, "log_likelihood", lengths)
+        counts = Counter(lengths.values())
+        longest_usual = max(counts, key=lambda length: (length >= (self.rows or 0), counts[length], length), default=0)
+        self.length = self.rows if self.rows is not None and self.rows in counts else longest_usual
+        if self.dtype == np.float32:
+            for name in lengths:
+                values = self.table[name]
+                if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) >= 2**31:
+                    raise InputError(f'data[{name!r}] has integers too large for dtype="float32". Pass them as floats.')
+
+    def _declare(self, function: Callable[[Any], Any], drop_missing: bool) -> Mapping[str, Any]:
+        """Call a `params` function. If it fails, missing values in what it read are the likely cause."""
+        try:
+            return require_specs(function(self.table), "The params function's result")
+        except (ValueError, TypeError, OverflowError, IndexError):
+            read = [name for name in self.table.converted if self.table.entry(name).is_numeric]
+            length = max(self._require_rows(read).values(), default=0)
+            if drop_missing and self._drop_missing(complete_rows(self.table, read, length)):
+                return self._declare(function, drop_missing)
+            require_finite(self.table, read)
+            raise
+
+    def _require_rows(self, names: Iterable[str]) -> dict[str, int]:
+        lengths = self.table.lengths(names)
+        if lengths and 0 in (max(lengths.values()), lengths.get(self.model.classes.entry if self.model.classes else "")):
+            raise InputError(f"data[{min(lengths, key=lengths.__getitem__)!r}] has no rows.")
+        return lengths
+
+
+def to_working(values: Any) -> Any:
+    """An array in the working precision. A NumPy array is a new view, since JAX caches conversions by identity."""
+    dtype = working_dtype(values.dtype)
+    return np.asarray(values, dtype, order="C").view() if isinstance(values, np.ndarray) else values.astype(dtype)
+
+
+def constants_of(traced: Trace) -> tuple[Any, ...]:
+    return tuple(value.view() if isinstance(value, np.ndarray) else value for value in traced.graph.constants.values())

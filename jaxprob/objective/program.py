@@ -1,0 +1,130 @@
+"""The loss as a pure JAX function of the coordinates, and its derivatives."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.parameters.layout import Layout
+from jaxprob.tracing.graph import Slot
+from jaxprob.tracing.trace import Trace
+
+_TANGENT_BUDGET = 2**23  # elements in the largest array that one batch of Hessian columns may make
+
+
+class Inputs(NamedTuple):
+    """All that the loss reads besides the coordinates. None of it is compiled in."""
+
+    held: Any
+    entries: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    prior_constants: tuple[Any, ...]
+    weights: Any | None
+    scalars: Any  # the share of the prior that goes with these rows, and the total weight of all rows
+
+
+class Derivatives(NamedTuple):
+    value: Array
+    extra: Any
+    gradient: Any
+    product: Callable[[Any], Any]  # multiplies a tangent by the Hessian
+
+
+class Program:
+    """loss = -(sum of weighted log-likelihoods + share * log-prior), for rows of one traced shape."""
+
+    def __init__(self, layout: Layout, likelihood: Trace, prior: Trace | None) -> None:
+        self.layout, self.likelihood, self.prior = layout, likelihood, prior
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.layout.key, self.likelihood.key, self.prior and self.prior.key
+
+    @property
+    def estimated(self) -> list[Slot]:
+        """The slots of the leaves that depend on the coordinates."""
+        places = zip(self.likelihood.leaves, self.layout.places, strict=True)
+        return [slot for slot, place in places if place.held is not None]
+
+    @cached_property
+    def largest_value(self) -> int:
+        """Elements in the largest array that depends on the parameters."""
+        graph = self.likelihood.graph
+        return max((prod(graph.shape(slot)) for slot in graph.downstream(self.estimated)), default=1)
+
+    def known(self, x: Array, inputs: Inputs) -> dict[Slot, Any]:
+        return self.likelihood.known(self.layout.to_leaves(jnp, x, inputs.held), inputs.entries, inputs.constants)
+
+    def log_likelihood(self, known: dict[Slot, Any], weights: Array | None) -> Array:
+        rows = jnp.asarray(self.likelihood.graph.evaluate(known)[0], float)
+        if weights is None:
+            return rows.sum()
+        return (weights * jnp.where(weights > 0, rows.ravel(), 0.0)).sum()
+
+    def penalty(self, x: Array, inputs: Inputs) -> Array:
+        """The part of the loss that no row contributes."""
+        total = inputs.scalars[1] * self.layout.gauge(jnp, x)
+        if self.prior is not None:
+            known = self.prior.known(self.layout.to_leaves(jnp, x, inputs.held), (), inputs.prior_constants)
+            total -= jnp.sum(self.prior.graph.evaluate(known)[0])
+        return inputs.scalars[0] * total
+
+    def loss(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
+        """The loss, and the log-likelihood within it."""
+        log_likelihood = self.log_likelihood(self.known(x, inputs), inputs.weights)
+        return self.penalty(x, inputs) - log_likelihood, log_likelihood
+
+    @cached_property
+    def operations(self) -> set[str]:
+        """The names of the operations in the likelihood and the prior, at any depth."""
+        return {node.name for trace in (self.likelihood, self.prior) if trace for node in trace.graph.walk()}
+
+    def gradient(self, function: Callable[[Any], tuple[Array, Any]], at: Any) -> tuple[Any, tuple[Array, Any]]:
+        """The gradient of a function that returns (value, extra), then those two."""
+
+        def twice(point: Any) -> tuple[Array, tuple[Array, Any]]:
+            value, extra = function(point)
+            return value, (value, extra)
+
+        # Reverse mode cannot pass through a while loop, unless a custom rule hides it.
+        has_loop = "while" in self.operations and any(
+            trace.graph.exposes("while", trace.leaves) for trace in (self.likelihood, self.prior) if trace
+        )
+        return (jax.jacfwd if has_loop else jax.grad)(twice, has_aux=True)(at)
+
+    def differentiate(self, function: Callable[[Any], tuple[Array, Any]], at: Any) -> Derivatives:
+        """First and second derivatives of a function that returns (value, extra)."""
+        if "custom_vjp_call" in self.operations:  # which forward mode cannot pass through
+            gradient, pull, (value, extra) = jax.vjp(lambda p: self.gradient(function, p), at, has_aux=True)
+            return Derivatives(value, extra, gradient, lambda tangent: pull(tangent)[0])
+        gradient, product, (value, extra) = jax.linearize(lambda p: self.gradient(function, p), at, has_aux=True)
+        return Derivatives(value, extra, gradient, product)
+
+    def gradient_kernel(self, x: Array, inputs: Inputs) -> Array:
+        gradient, (value, log_likelihood) = self.gradient(lambda point: self.loss(point, inputs), x)
+        return pack(value, log_likelihood, gradient)
+
+    def curvature_kernel(self, x: Array, directions: Array, inputs: Inputs) -> Array:
+        """Also the Hessian times each row of `directions`."""
+        value, log_likelihood, gradient, product = self.differentiate(lambda point: self.loss(point, inputs), x)
+        return pack(value, log_likelihood, gradient, map_tangents(product, directions, self.largest_value))
+
+
+def map_tangents(product: Callable[[Array], Any], tangents: Array, largest_value: int) -> Any:
+    """`product` of each row of `tangents`, as many at a time as memory allows."""
+    count = len(tangents)
+    batches = -(-count // max(1, _TANGENT_BUDGET // max(largest_value, 1)))
+    if batches <= 1:
+        return jax.vmap(product)(tangents)
+    padded = jnp.pad(tangents, ((0, -count % batches), (0, 0)))  # equal batches compile once
+    results = jax.lax.map(jax.vmap(product), padded.reshape(batches, -1, tangents.shape[1]))
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], results)
+
+
+def pack(*parts: Array) -> Array:
+    """One vector, since each array that leaves a kernel costs as much as a small kernel."""
+    return jnp.concatenate([jnp.ravel(part) for part in parts])

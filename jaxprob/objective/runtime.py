@@ -1,0 +1,127 @@
+"""Precision, the cache of compiled code, and the threads that run it."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxprob.errors import InputError
+
+CACHE_SIZE = 128  # executables; each holds around a megabyte
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_executables: OrderedDict[Hashable, Any] = OrderedDict()
+_lock = threading.Lock()
+
+
+def to_dtype(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if dtype is not None and np.dtype(dtype) in (np.float32, np.float64):
+            return np.dtype(dtype)
+    raise InputError(f'dtype must be "float64" or "float32", not {dtype!r}.')
+
+
+@contextlib.contextmanager
+def precision(dtype: np.dtype) -> Iterator[None]:
+    """Compute in `dtype` on this thread, leaving JAX's global settings alone.
+
+    Non-finite values are data to a solver, so NumPy does not warn of them here.
+    """
+    with jax.enable_x64(bool(dtype == np.float64)), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        yield
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined,unused-ignore]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_cpu() -> bool:
+    return bool(default_device().platform == "cpu")
+
+
+def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False) -> Any:
+    """`function` compiled for arguments like these. `key` must cover all that it reads besides them.
+
+    Only the executable is kept: a cached jaxpr would keep the user's arrays alive. `quick` says that the
+    work is so small that compiling dominates it.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    signature = tuple([(leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves])
+    key = _Hashed((key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick))
+    with _lock:
+        if (executable := _executables.get(key)) is not None:
+            _executables.move_to_end(key)
+            return executable
+    lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
+    executable = _compile_quickly(lowered) if quick and on_cpu() else lowered.compile()
+    with _lock:
+        _executables[key] = executable
+        if len(_executables) > CACHE_SIZE:
+            _executables.popitem(last=False)
+    return executable
+
+
+def _compile_quickly(lowered: Any) -> Any:
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    try:
+        return lowered.compile({**options, "xla_cpu_use_fusion_emitters": False})
+    except jax.errors.JaxRuntimeError:  # later versions of XLA have dropped this option
+        return lowered.compile(options)
+
+
+class _Hashed:
+    """A large key that is hashed once."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self.key == other.key
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(core_count(), "jaxprob")
+
+
+def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype) -> list[R]:
+    """Call `function` on one run of `items` per core, and return the results in order."""
+    count = min(len(items), core_count() if on_cpu() else 1)
+    if count == 1:
+        return [function(items)]
+    device = jax.config.jax_default_device  # type: ignore[attr-defined,unused-ignore]
+
+    def work(i: int) -> R:
+        with precision(dtype), jax.default_device(device):  # both are per thread
+            return function(items[i * len(items) // count : (i + 1) * len(items) // count])
+
+    return list(_pool().map(work, range(count)))
+
+
+@functools.cache
+def _blas() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def single_threaded_blas() -> contextlib.AbstractContextManager[Any]:
+    """BLAS threads spin after each call, which takes the cores from the threads that run row blocks."""
+    return _blas().limit(limits=1, user_api="blas")

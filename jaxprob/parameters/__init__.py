@@ -1,0 +1,1 @@
+"""Parameter specs, and the flat vector of coordinates that solvers move."""

@@ -1,0 +1,92 @@
+"""A solver's outcome, carried from its coordinates to the elements of the parameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxprob.parameters.layout import Layout
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.protocols import Outcome
+
+FLAGS = np.array(["", "fixed", "at_bound", "zero", "unbounded", "not_identified"])
+NONE, FIXED, AT_BOUND, ZERO, UNBOUNDED, NOT_IDENTIFIED = range(len(FLAGS))
+
+_CANCELLED = 1e-5  # a sum this small beside its terms is zero, to the accuracy with which directions are found
+
+
+class Elements(NamedTuple):
+    """Every element of every parameter along the last axis, in declared order."""
+
+    values: np.ndarray
+    flags: np.ndarray  # indices into FLAGS
+    root: np.ndarray | None  # (elements, k), with root @ root.T the covariance of whatever is identified
+    loose: np.ndarray | None  # (elements, m): the directions that the data do not determine
+
+    @property
+    def stderr(self) -> np.ndarray:
+        spread = np.nan if self.root is None else np.sqrt(np.square(self.root).sum(axis=-1))
+        return np.where(self.flags == FIXED, 0, np.where(self.flags == NONE, spread, np.nan)).astype(self.values.dtype)
+
+    @property
+    def pvalues(self) -> np.ndarray:
+        from scipy.special import erfc
+
+        with np.errstate(all="ignore"):
+            return np.where(self.flags == NONE, erfc(abs(self.values / self.stderr) * 0.5**0.5), np.nan)
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        if self.root is None:
+            return None
+        root = np.where(self.flags[..., None] == NONE, self.root, np.nan)[self.flags != FIXED]
+        unknown = self.flags[self.flags != FIXED] != NONE
+        return np.where(unknown[:, None] | unknown, np.nan, root @ root.T).astype(self.values.dtype)
+
+    def wald(self, reach: float) -> np.ndarray:
+        half = reach * self.stderr
+        return np.stack([self.values - half, self.values + half], axis=-1)
+
+    def propagate(self, jacobian: np.ndarray) -> np.ndarray:
+        """The standard errors of functions with this Jacobian, whose last axis runs over the elements."""
+        if self.root is None:
+            return np.full(jacobian.shape[:-1], np.nan)
+        jacobian = np.where(self.flags == FIXED, 0, jacobian)
+        unknown = (jacobian[..., (self.flags == AT_BOUND) | (self.flags == ZERO)] != 0).any(axis=-1)
+        if self.loose is not None:
+            unknown |= _moves(jacobian @ self.loose, abs(jacobian) @ abs(self.loose))
+        return np.where(unknown, np.nan, np.linalg.norm(jacobian @ self.root, axis=-1))
+
+
+def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, covariance: bool) -> Elements:
+    x, nothing = outcome.x, np.zeros(layout.size, bool)
+    at_bound = nothing if outcome.at_bound is None else outcome.at_bound
+    unbounded = nothing if outcome.unbounded is None else outcome.unbounded
+    # The loss was evaluated a hair inside each bound, or as far out as it could be; the estimate is the bound.
+    exact = np.where(at_bound & box.bounded, np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling), x)
+    values = layout.to_elements(np.where(box.held, box.floor, exact))
+    if np.isnan(values).any():  # infinity within a matrix or a simplex
+        values = np.where(np.isnan(values), layout.to_elements(x), values)
+
+    owners = layout.owners()
+    flags = np.where(owners < 0, FIXED, NONE).astype(np.int8)
+    root = None if outcome.root is None else layout.push_forward(x, outcome.root)
+    loose = None if outcome.loose is None else layout.push_forward(x, outcome.loose)
+    if outcome.loose is not None and loose is not None:
+        flags[_moves(loose, layout.push_forward(x, outcome.loose, absolute=True)) & (owners >= 0)] = NOT_IDENTIFIED
+    if at_bound.any() or unbounded.any():
+        flags[at_bound[owners] & (owners >= 0)] = AT_BOUND
+        if root is not None:  # p = 1 in a simplex, where the others' coordinates are the ones on a bound
+            flags[(flags == NONE) & (np.linalg.norm(root, axis=1) < 1e-30) & _is_coupled(layout)] = AT_BOUND
+        flags[unbounded[owners] & (owners >= 0)] = UNBOUNDED
+    if loose is None and unbounded.any():
+        loose = layout.push_forward(x, np.eye(layout.size)[:, unbounded]) if root is not None else None
+    return Elements(values.astype(dtype), flags, root if covariance else None, loose)
+
+
+def _moves(change: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.norm(change, axis=-1) > _CANCELLED * np.linalg.norm(terms, axis=-1))
+
+
+def _is_coupled(layout: Layout) -> np.ndarray:
+    leaves = layout.structure.leaves
+    return np.repeat([not leaf.spec.domain.elementwise for leaf in leaves], [leaf.spec.init.size for leaf in leaves])

@@ -1,0 +1,167 @@
+"""Deciding, from the loss alone, whether a point with no slope is a proper minimum, and if not, what it is.
+
+A small Newton step proves nothing by itself: a separated logistic regression has one at any large slope. What
+does is a Hessian that stays the same over a ball much wider than that step (Kantorovich's condition). Directions
+in which it does not are suspects, and the loss is probed along them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.descent import Descent
+from jaxprob.solvers.geometry import Geometry, agrees, restrict
+from jaxprob.solvers.protocols import Loss
+
+_INVOLVED = 1e-6  # a coordinate's least share in a direction; rounding gives far less
+_CLEAR_RISE = 1e-3  # log-likelihood units
+_MOST_LADDERS = 6
+
+
+class Finding(NamedTuple):
+    root: np.ndarray  # whitens the directions that are well determined
+    loose: np.ndarray | None = None
+    unbounded: np.ndarray | None = None
+    better: np.ndarray | None = None  # a point from which the search should go on
+    limit: np.ndarray | None = None  # coordinates of `better` that belong on a bound or at infinity
+
+
+class Probe:
+    """The loss around a point, relative to its value there."""
+
+    def __init__(self, loss: Loss, box: Box, descent: Descent, start: np.ndarray, reference: np.ndarray) -> None:
+        self.loss, self.box, self.descent, self.reference = loss, box, descent, reference
+        self.x, self.value, self.start = descent.state.x, descent.state.value, start
+        self.noise = 100 * loss.eps * (abs(self.value) + 1) + 10 * descent.state.rounding + loss.eps**0.5
+        self.lowest, self.best = 0.0, self.x
+
+    def rise(self, point: np.ndarray) -> float:
+        """NaN where the loss cannot be evaluated. Notes the lowest point seen."""
+        point = self.box.clip(np, point)
+        rise = self.loss.value(point) - self.value
+        if not np.isfinite(rise):
+            return np.nan
+        # Far out, the coordinates themselves round, and terms that should cancel do not.
+        blur = 100 * self.loss.eps * np.linalg.norm((point - self.x) * self.reference)
+        rise = 0.0 if abs(rise) <= self.noise + blur else rise
+        if rise < self.lowest:
+            self.lowest, self.best = rise, point
+        return float(rise)
+
+
+def diagnose(probe: Probe, geometry: Geometry) -> Finding:
+    firm, suspects = _split_by_stability(probe, geometry)
+    suspects = np.hstack([geometry.falling, suspects, geometry.level])
+    if not suspects.size:
+        return Finding(geometry.rising)
+
+    reference = probe.reference[:, None]
+    span = np.linalg.qr(_unit(suspects * reference))[0]
+    involved = np.linalg.norm(span, axis=1) > _INVOLVED
+    span[~involved] = 0
+    loose = span / reference
+    if (found := _find_limit(probe, involved)) is not None:
+        return Finding(firm, better=found[0], limit=found[1])
+
+    escape = None
+    for course in (probe.x - probe.start, probe.descent.last_step, probe.x):
+        along = loose @ (span.T @ (course * probe.reference))
+        if escape is None and along.any() and _is_escape(probe, along):
+            escape = along
+    if escape is None:
+        mixture = loose @ np.random.default_rng(0).standard_normal(loose.shape[1])
+        for direction in [*loose.T[:_MOST_LADDERS], *([mixture] if loose.shape[1] > 1 else [])]:
+            level = [_stays_level(probe, sign * direction) for sign in (1, -1)]
+            if level[0] != level[1] and escape is None:
+                escape = direction
+    if probe.lowest < 0:
+        return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference), probe.best)
+    if firm.size and geometry.refined:  # the suspects' long columns blur the others
+        values, vectors = np.linalg.eigh(restrict(probe.loss, probe.x, firm)[2])
+        firm = firm @ (vectors / np.sqrt(values))
+    return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference))
+
+
+def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+    """The rising directions whose curvature holds near the point, and those whose curvature does not."""
+    loss, state, basis = probe.loss, probe.descent.state, geometry.rising
+    everything = basis, basis[:, :0]
+    witness = probe.descent.witness
+    if not basis.size or (witness is not None and not geometry.refined and agrees(basis.T @ witness @ basis, 2)):
+        return everything
+    slopes = state.gradient @ basis
+    distance = float(np.linalg.norm(slopes))
+    reach = max(min(30 * distance, max(0.1, distance)), 0.7 * loss.eps**0.5)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], basis.shape[1]) / np.sqrt(basis.shape[1])
+
+    def whitened_at(move: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        point = probe.box.clip(np, state.x + move)
+        if geometry.refined or columns.shape[1] < basis.shape[1]:
+            return restrict(loss, point, columns)[2]
+        return np.asarray(columns.T @ np.where(np.outer(*[columns.any(axis=1)] * 2), loss.hessian(point)[2], 0) @ columns)
+
+    onward = -slopes / distance if distance else 0
+    if agrees(whitened_at(basis @ (reach * onward + min(reach / 2, 1e-3) * signs), basis), 2):
+        return everything
+
+    # One by one, in order of how little they are determined. A step across a curved ridge unsettles it too.
+    _, lengths, rotation = np.linalg.svd(basis * probe.reference[:, None], full_matrices=False)
+    basis, weak = basis @ rotation.T, lengths > 3
+    across = min(reach, 1e-3) * (basis[:, ~weak] @ signs[~weak])
+    is_firm = ~weak
+    for i in np.flatnonzero(weak)[::-1]:
+        onward = -np.copysign(reach, state.gradient @ basis[:, i]) * basis[:, i]
+        is_firm[i] = agrees(whitened_at(onward + across, basis[:, [i]]), 2)
+        if not is_firm[i] and np.count_nonzero(weak[i:] & ~is_firm[i:]) >= 3 * _MOST_LADDERS:
+            break  # the rest are weaker still
+    return basis[:, is_firm], basis[:, ~is_firm]
+
+
+def _find_limit(probe: Probe, involved: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """A point with one coordinate moved to a bound, or far out, if the loss favours that end over the other."""
+    box, x = probe.box, probe.x
+    for j in np.flatnonzero(involved & box.bounded)[: 3 * _MOST_LADDERS]:
+        only = np.arange(len(x)) == j
+        is_open = box.ceiling[j] == np.inf
+        middle = box.floor[j] + 1 if is_open else (box.floor[j] + box.ceiling[j]) / 2
+        top = box.floor[j] + 1e3 * max(x[j] - box.floor[j], probe.start[j] - box.floor[j]) if is_open else box.upper[j]
+        ends = [box.clip(np, np.where(only, end, x)) for end in (box.lower[j], top)]
+        rises = [probe.rise(end) if np.isfinite(box.floor[j]) or i else np.nan for i, end in enumerate(ends)]
+        inner = [probe.rise(np.where(only, value, x)) for value in (probe.start[j], middle) if np.isfinite(value)]
+        for end, rise, other in zip(ends, rises, rises[::-1], strict=True):
+            if rise == 0 and probe.lowest == 0 and not other <= 0 and not all(r <= 0 for r in [*inner, other]):
+                return end, only
+    return None
+
+
+def _is_escape(probe: Probe, course: np.ndarray) -> bool:
+    """Whether the loss has fallen along `course`, and never rises again beyond this point."""
+    behind = [probe.rise(probe.x - share * course) for share in (0.5, 0.75, 0.9, 0.97, 1.0)]
+    if all(rise <= _CLEAR_RISE for rise in behind) or not _is_open(probe, course):
+        return False
+    # Far out, a likelihood written without care for its tails may be NaN, which says nothing.
+    return not any(probe.rise(probe.x + times * course) > 0 for times in (0.125, 1, 8, 64, 512))
+
+
+def _stays_level(probe: Probe, direction: np.ndarray) -> bool:
+    """Whether the loss never rises along a direction of unit length in the reference scale."""
+    reach = max(1e6, 1e3 * float(np.linalg.norm(probe.x * probe.reference)))
+    for distance in np.geomspace(1e-2, reach, 18):
+        if not probe.rise(probe.x + distance * direction) <= 0:
+            return not _is_open(probe, direction)
+    return True
+
+
+def _is_open(probe: Probe, direction: np.ndarray) -> bool:
+    """Whether a direction can be followed for ever without meeting a bound."""
+    box, main = probe.box, _main_part(direction * probe.reference)
+    return not (main & np.isfinite(np.where(direction > 0, box.ceiling, box.floor))).any()
+
+
+def _main_part(scaled: np.ndarray) -> np.ndarray:
+    return np.asarray(abs(scaled) > 1e-3 * abs(scaled).max())
+
+
+def _unit(columns: np.ndarray) -> np.ndarray:
+    return np.asarray(columns / np.linalg.norm(columns, axis=0))

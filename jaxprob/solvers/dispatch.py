@@ -1,0 +1,92 @@
+"""Running the chosen solver, or choosing one, and passing its end point to the same checks."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxprob.errors import InputError
+from jaxprob.solvers import matrix_free
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.descent import descend, settings_for
+from jaxprob.solvers.first_order import batch_size_for, run_first_order, steps_for
+from jaxprob.solvers.options import GD, LBFGS, SGD, Newton, Optax, Solver
+from jaxprob.solvers.protocols import Log, Loss, Minibatches, Outcome
+from jaxprob.solvers.search import search, settle
+
+MAX_DENSE = 4000  # parameters for which a Hessian is ever formed: 128 MB, and seconds to factor
+_CHEAP_DENSE = 300  # and for which its eigenvalues cost little at every step
+_FEW_STEPS = 60  # enough for Newton on a convex loss; a larger non-convex one is left to L-BFGS
+_LARGE_DATA_TOL = 1e-7  # each further digit costs a pass over the data
+
+
+def solve(
+    solver: Solver | None,
+    loss: Loss,
+    box: Box,
+    start: np.ndarray,
+    *,
+    rows: int,
+    minibatches: Callable[[int | None], Minibatches],
+    covariance: bool,
+    seed: int,
+    report: Callable[[int, float], None],
+) -> tuple[Outcome, Log, str]:
+    """The outcome, the steps to it, and the name of the method."""
+    limit = Newton.max_steps if solver is None or solver.max_steps is None else solver.max_steps
+    log = Log(limit or 0, solver is not None and solver.keep_iterates, report)
+    name = type(solver or Newton()).__name__
+    if box.held.all():
+        value = loss.gradient(start)[0]
+        return Outcome(start, value, "converged" if np.isfinite(value) else "non_finite", 0.0, np.zeros((loss.size, 0))), log, name
+
+    if solver is None:
+        tol = _LARGE_DATA_TOL if loss.hessian_cost > 2 else Newton.tol or 0
+        if loss.size <= _CHEAP_DENSE:
+            return search(loss, box, start, tol, log, covariance), log, name
+        if loss.size <= MAX_DENSE / 2 and loss.hessian_cost < loss.size / 4:
+            log.max_steps = _FEW_STEPS
+            outcome = search(loss, box, start, tol, log, covariance)
+            if outcome.status != "max_steps":
+                return outcome, log, name
+            start = outcome.x
+        solver, name = LBFGS(), "LBFGS"
+        log.max_steps = log.steps + (solver.max_steps or 0)
+
+    tol = solver.tol or type(solver).tol or 0  # a run of fixed length is judged by the default
+    if isinstance(solver, Newton):
+        if loss.size > MAX_DENSE:
+            raise InputError(f"Newton forms a dense Hessian, for at most {MAX_DENSE:,} parameters, not {loss.size:,}. Use LBFGS.")
+        if solver.tol is not None:
+            return search(loss, box, start, tol, log, covariance), log, name
+        descent = descend(loss, box, settings_for(loss, box, tol), start, log, endless=True)
+        return settle(loss, box, start, tol, log, descent), log, name
+
+    value, gradient = loss.gradient(start)
+    if not np.isfinite(value + gradient[~box.held].sum()):
+        return Outcome(start, value, "non_finite", np.nan), log, name
+    x: np.ndarray | None
+    if isinstance(solver, LBFGS):
+        # On a log scale a bound is infinitely far, and the last stretch is quicker in straight lines.
+        near = solver.tol and max(solver.tol, 1e-3 if box.bounded.any() else 0)
+        x = matrix_free.run_lbfgs(loss, box, start, near, solver.memory, log)
+    elif isinstance(solver, GD | SGD | Optax):
+        batches = minibatches(batch_size_for(solver, rows))
+        log.max_steps = steps_for(solver, batches)
+        x = run_first_order(solver, loss, batches, box, start, seed, log)
+    else:
+        raise InputError(f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(...), not {solver!r:.80}.")
+    outcome = None if x is None else _finish(loss, box, start, x, tol, log)
+    if outcome is None or outcome.status == "non_finite":
+        outcome = Outcome(start, value, "non_finite", np.nan, cause="diverged")
+    return outcome, log, name
+
+
+def _finish(loss: Loss, box: Box, start: np.ndarray, x: np.ndarray, tol: float, log: Log) -> Outcome:
+    """Check another solver's end point. While steps remain, a few Newton steps make bounds exact."""
+    log.max_steps = min(log.max_steps, log.steps + (_FEW_STEPS if loss.size > _CHEAP_DENSE else log.remaining))
+    if loss.size > (MAX_DENSE if log.remaining else MAX_DENSE / 4):
+        outcome = matrix_free.finish(loss, box, x, tol, log)
+        if loss.size > MAX_DENSE or outcome.status != "converged":
+            return outcome
+    descent = descend(loss, box, settings_for(loss, box, tol), x, log, searching=False)
+    return settle(loss, box, start, tol, log, descent)

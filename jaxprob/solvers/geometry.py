@@ -1,0 +1,88 @@
+"""The shape of the loss at a point, measured to the accuracy of a QR factorisation.
+
+A Hessian in the user's coordinates has the square of the problem's condition number. Where that is large, it
+is computed again along a basis that nearly whitens it, so that rounding acts before the squaring.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxprob.solvers.backend import HOST
+from jaxprob.solvers.protocols import Loss
+from jaxprob.solvers.subproblem import RESOLUTION
+
+
+class Geometry(NamedTuple):
+    """Three sets of directions, as columns, which together span the free coordinates."""
+
+    rising: np.ndarray  # positive curvature, one standard error long: rising @ rising.T inverts the Hessian
+    falling: np.ndarray  # negative curvature, scaled likewise
+    level: np.ndarray  # no curvature that rounding could not explain
+    refined: bool
+
+    def decrement(self, gradient: np.ndarray) -> float:
+        return float(np.linalg.norm(gradient @ np.hstack([self.rising, self.falling])))
+
+
+def is_well_conditioned(condition: float, eps: float) -> bool:
+    """Whether inverting the Hessian as it is keeps more than half the digits."""
+    return bool(condition < eps**-0.45)
+
+
+def measure(loss: Loss, x: np.ndarray, hessian: np.ndarray, free: np.ndarray, reference: np.ndarray) -> Geometry:
+    """`reference` is a scale for each coordinate, used where the Hessian's diagonal vanishes."""
+    block = hessian if free.all() else hessian[np.ix_(free, free)]
+    own = np.maximum(np.sqrt(abs(np.diagonal(block))), loss.eps**0.75 * reference[free])
+    scaled, none = block / np.outer(own, own), np.zeros((len(x), 0))
+
+    def embed(columns: np.ndarray) -> np.ndarray:
+        basis = np.zeros((len(x), columns.shape[1]))
+        basis[free] = columns / own[:, None]
+        return basis
+
+    whitener = HOST.whiten(scaled)
+    if is_well_conditioned((whitener**2).sum(), loss.eps):
+        return Geometry(embed(whitener.T), none, none, refined=False)
+    values, vectors = np.linalg.eigh(scaled)
+    basis = embed(vectors / np.sqrt(np.maximum(abs(values), RESOLUTION * loss.eps * max(abs(values).max(), 1))))
+    values, vectors = np.linalg.eigh(restrict(loss, x, basis)[2])
+    is_level = abs(values) < loss.eps**0.75
+    basis = basis @ (vectors / np.sqrt(np.where(is_level, 1, abs(values))))
+    return Geometry(basis[:, ~is_level & (values > 0)], basis[:, ~is_level & (values < 0)], basis[:, is_level], True)
+
+
+def restrict(loss: Loss, x: np.ndarray, basis: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The loss, with its gradient and Hessian along the columns of `basis`."""
+    value, gradient, products = loss.curvature(x, basis)
+    moved = basis.any(axis=1)  # a held coordinate may have NaN derivatives
+    hessian = basis[moved].T @ products[moved]
+    return value, gradient[moved] @ basis[moved], (hessian + hessian.T) / 2
+
+
+def agrees(whitened: np.ndarray, factor: float) -> bool:
+    """Whether a symmetric matrix is within `factor` of the identity in every direction."""
+    if not np.isfinite(whitened).all():
+        return False
+    if ((whitened - np.eye(len(whitened))) ** 2).sum() < (1 - 1 / factor) ** 2:
+        return True
+    values = np.linalg.eigvalsh(whitened)
+    return bool(values[0] > 1 / factor and values[-1] < factor)
+
+
+class Rebased:
+    """A loss with some coordinates replaced by steps along a basis, from an anchor at which they are zero."""
+
+    hessian_cost = 1.0
+
+    def __init__(self, loss: Loss, anchor: np.ndarray, replaced: np.ndarray, columns: np.ndarray) -> None:
+        self.loss, self.size, self.eps = loss, loss.size, loss.eps
+        self.origin, self.basis = np.where(replaced, anchor, 0.0), np.eye(loss.size)
+        self.basis[:, replaced] = columns
+        self.start = anchor - self.origin
+
+    def to_coordinates(self, point: np.ndarray) -> np.ndarray:
+        return np.asarray(self.origin + self.basis @ point)
+
+    def hessian(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        return restrict(self.loss, self.to_coordinates(point), self.basis)

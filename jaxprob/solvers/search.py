@@ -1,0 +1,183 @@
+"""From a starting point to a checked outcome: Newton steps, then a diagnosis, and on again if that finds a way."""
+
+from typing import cast
+
+import numpy as np
+
+from jaxprob.solvers import newton
+from jaxprob.solvers.backend import HOST
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.descent import Descent, descend, settings_for
+from jaxprob.solvers.diagnosis import Probe, diagnose
+from jaxprob.solvers.geometry import Geometry, Rebased, agrees, is_well_conditioned, measure
+from jaxprob.solvers.limits import find_collapsed, find_diverging, find_infinite, snap
+from jaxprob.solvers.newton import Exit, State
+from jaxprob.solvers.protocols import Log, Loss, Outcome
+
+_ROUNDS = 16
+_REBASES = 4
+_SAMPLE_TOL = 1.0  # a sample's own optimum is several standard errors off
+_SAMPLE_STEPS = 100
+_SAMPLE_AGREEMENT = 4.0  # the factor within which a fair sample's Hessian matches the whole's
+
+
+def search(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covariance: bool = True) -> Outcome:
+    """Minimise by Newton's method. Without `covariance`, the last exact Hessian may be skipped."""
+    sample = loss.sample() if log.remaining else None
+    descent = None if sample is None else _descend_from_sample(loss, sample, box, start, tol, log, covariance)
+    if descent is not None and not descent.is_exact:
+        state = descent.state
+        return Outcome(state.x, state.value, "converged", state.decrement)
+    return settle(loss, box, start, tol, log, descent)
+
+
+def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descent: Descent | None = None) -> Outcome:
+    """Go on from `descent`, or from `start`, until nothing more can be gained or the log is full."""
+    given, watchful, rebases, retried = box, True, 0, np.inf
+    descent = descent or descend(loss, box, settings_for(loss, box, tol), start, log)
+    peak = descent.peak
+
+    for rounds_left in reversed(range(_ROUNDS)):
+        state = descent.state
+        x, can_go_on = state.x, bool(rounds_left and log.remaining)
+        if state.exit == Exit.NON_FINITE:
+            return Outcome(x, state.value, "non_finite", np.nan)
+        pressed, peak = box.pressed(x, state.gradient), np.maximum(peak, descent.peak)
+        reference = _reference(box, state, start, peak)
+        geometry = measure(loss, x, state.hessian, ~pressed, reference)
+        distance = max(geometry.decrement(state.gradient), _level_slope(geometry, state, reference, loss.eps))
+        # Where no step makes headway, the loss's own noise is the limit.
+        slack = max(tol, 4 * state.rounding, loss.eps**0.28 if state.exit == Exit.STALLED else 0)
+        outcome = Outcome(x, state.value, "max_steps", distance, None, (x <= given.lower) | (x >= given.upper))
+        outcome = outcome._replace(at_bound=(outcome.at_bound | box.held) & ~given.held)
+        diverging = find_diverging(box, state, pressed)
+        collapsed = find_collapsed(box, state, start, ~pressed, loss.eps)
+        gained = state.value < retried - 1e-6
+        unsettled = distance > slack or (geometry.refined and distance > tol and not rebases)
+
+        if state.exit == Exit.RECEDING and can_go_on:
+            x, infinite = find_infinite(loss, box, state)
+            box, watchful = box.hold(infinite, x), bool(infinite.any())
+        elif unsettled and can_go_on and geometry.refined and rebases < _REBASES:
+            x, rebases = _descend_rebased(loss, box, state, ~pressed, reference, tol, log), rebases + 1
+            descent = descend(loss, box, settings_for(loss, box, tol), x, Log(0), searching=False)
+            continue
+        elif collapsed is not None:
+            unbounded = collapsed | diverging
+            root = measure(loss, x, state.hessian, ~pressed & ~collapsed, reference).rising
+            return outcome._replace(status="unbounded", unbounded=unbounded, root=root, cause="collapsed")
+        elif distance > slack and can_go_on and (gained or watchful):
+            watchful, retried = False, state.value
+        elif distance > slack:
+            return _unfinished(outcome, state, geometry, start, diverging, out_of_steps=not log.remaining)
+        else:
+            finding = diagnose(Probe(loss, box, descent, start, reference), geometry)
+            if finding.better is not None and can_go_on:
+                x, watchful = finding.better, True
+                box = box if finding.limit is None else box.hold(finding.limit, x)
+            elif finding.better is not None and finding.unbounded is None:
+                return outcome._replace(status="max_steps" if not log.remaining else "stalled", cause="saddle")
+            else:
+                on_bound = snap(box, state, finding.root, tol, loss.eps) if box.bounded.any() else x
+                newly = ((on_bound <= box.lower) | (on_bound >= box.upper)) & ~pressed & finding.root.any(axis=1)
+                if finding.loose is not None:
+                    newly &= ~finding.loose.any(axis=1)
+                if not (newly.any() and rounds_left):
+                    unbounded = diverging if finding.unbounded is None else diverging | finding.unbounded
+                    status = "unbounded" if unbounded.any() else "converged"
+                    return outcome._replace(status=status, root=finding.root, unbounded=unbounded, loose=finding.loose)
+                x = np.where(newly, on_bound, x)
+                box = box.hold(newly, x)
+        settings = settings_for(loss, box, tol, watchful)
+        following = descend(loss, box, settings, x, log)
+        if following.state.exit != Exit.NON_FINITE:
+            descent = following
+        else:  # the loss is finite there but its derivatives are not
+            return outcome._replace(status="stalled")
+    raise AssertionError("the last round always returns")
+
+
+def _reference(box: Box, state: State, start: np.ndarray, peak: np.ndarray) -> np.ndarray:
+    """For each coordinate, the reciprocal of a change that would ordinarily matter."""
+    own = np.sqrt(abs(np.diagonal(state.hessian)))
+    size = np.where(box.bounded, np.maximum(abs(state.x), abs(start)), np.maximum(abs(state.x), 1))
+    return np.maximum(np.where(box.bounded, own, peak), 1 / np.where(size > 1e-60, size, 1))
+
+
+def _level_slope(geometry: Geometry, state: State, reference: np.ndarray, eps: float) -> float:
+    """The slope along directions that have no curvature, if it is more than rounding."""
+    if not geometry.level.size:
+        return 0.0
+    lengths = np.linalg.norm(geometry.level * reference[:, None], axis=0)
+    slope = float(np.linalg.norm(state.gradient @ geometry.level / lengths))
+    return slope if slope > eps**0.5 else 0.0
+
+
+def _unfinished(
+    outcome: Outcome, state: State, geometry: Geometry, start: np.ndarray, diverging: np.ndarray, out_of_steps: bool
+) -> Outcome:
+    if state.value < -1e30:  # it stopped only because the next step overflows
+        pull = abs(state.gradient * (state.x - start))
+        diverging = diverging | (pull >= 1e-3 * pull.max())
+    if diverging.any():
+        return outcome._replace(status="unbounded", unbounded=diverging)
+    if not out_of_steps:
+        return outcome._replace(status="stalled")
+    is_convex = not geometry.falling.size and not geometry.level.size
+    return outcome._replace(root=geometry.rising if is_convex else None)
+
+
+def _descend_rebased(
+    loss: Loss, box: Box, state: State, free: np.ndarray, reference: np.ndarray, tol: float, log: Log
+) -> np.ndarray:
+    """Newton steps in which the unbounded coordinates are replaced by ones that whiten the Hessian."""
+    replaced = free & ~box.bounded
+    geometry = measure(loss, state.x, state.hessian, replaced, reference)
+    columns = np.hstack([geometry.rising, geometry.falling, geometry.level])
+    rebased = Rebased(loss, state.x, replaced, columns)
+    flat = np.zeros(loss.size, bool)
+    if not _level_slope(geometry, state, reference, loss.eps):
+        flat[np.flatnonzero(replaced)[columns.shape[1] - geometry.level.shape[1] :]] = True
+    offset = np.zeros(loss.size)
+    scaled = (columns * reference[:, None])[replaced]
+    offset[replaced] = abs(np.linalg.pinv(scaled, rtol=0)) @ abs(state.x * reference)[replaced]
+    inner = box.hold(flat, rebased.start)
+    settings = settings_for(loss, inner, tol)._replace(offset=offset)
+    ended = descend(cast(Loss, rebased), inner, settings, rebased.start, log, to_coordinates=rebased.to_coordinates)
+    return rebased.to_coordinates(ended.state.x)
+
+
+def _descend_from_sample(
+    loss: Loss, sample: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covariance: bool
+) -> Descent | None:
+    """Start from a sample's optimum, with its Hessian as a preconditioner. None if the sample is no guide."""
+    history = Log(_SAMPLE_STEPS)
+    rough = descend(sample, box, settings_for(sample, box, max(tol, _SAMPLE_TOL)), start, history)
+    guess = rough.state
+    if guess.exit == Exit.NON_FINITE or find_diverging(box, guess, box.pressed(guess.x, guess.gradient)).any():
+        return None
+    if guess.rounding > 1e-3:  # the sample has been fitted exactly
+        return None
+    settings = settings_for(loss, box, tol)
+    descent = descend(
+        loss, box, settings, guess.x, log, estimate=guess.hessian, end_exact=covariance, searching=guess.searching
+    )
+    state = descent.state
+    if state.exit == Exit.NON_FINITE:
+        return None
+    descent = descent._replace(peak=np.maximum(descent.peak, rough.peak))
+    if descent.is_exact:
+        return descent
+    # The sample's Hessian here vouches for the optimum if it matches both the updated one and the one it began with.
+    free = ~box.held
+    if not (box.bounded & free & ~box.inside(state.x)).any() and descent.witness is not None:
+        fresh, updated, witness = (h[np.ix_(free, free)] for h in (sample.hessian(state.x)[2], state.hessian, descent.witness))
+        own = np.sqrt(abs(np.diagonal(fresh)))
+        whitener = HOST.whiten(fresh / np.outer(own, own))
+        basis = whitener.T / own[:, None]
+        if is_well_conditioned((whitener**2).sum(), loss.eps) and all(
+            agrees(basis.T @ hessian @ basis, _SAMPLE_AGREEMENT) for hessian in (updated, witness)
+        ):
+            return descent
+    state = newton.revise(HOST, box, settings, state, loss.hessian(state.x)[2])
+    return descent._replace(state=state, is_exact=True)

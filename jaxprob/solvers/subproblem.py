@@ -1,0 +1,54 @@
+"""The trust-region subproblem: the best step for a quadratic model, within a radius."""
+
+from typing import NamedTuple
+
+from jaxprob.solvers.backend import Array, Backend
+
+RESOLUTION = 50  # an eigenvalue below this many roundings of the largest is noise
+
+
+class Step(NamedTuple):
+    step: Array
+    decrement: Array  # the length of the full Newton step, in standard errors
+    condition: Array  # of the Hessian scaled to a unit diagonal, within a factor of its size; inf if indefinite
+    unresolved: Array  # the part of the decrement along directions whose curvature is lost in rounding
+
+
+def solve(be: Backend, gradient: Array, hessian: Array, own: Array, scale: Array, radius: Array, eps: float) -> Step:
+    """Minimise g's + s'|H|s / 2 for |scale * s| <= radius. `own` is the root of the diagonal, kept positive.
+
+    |H| has the absolute eigenvalues of H, so the step runs downhill along negative curvature too.
+    """
+    xp = be.xp
+    whitener = be.whiten(hessian / (own[:, None] * own)) / own
+    white = whitener @ gradient
+    condition = ((whitener * own) ** 2).sum()
+    definite = condition * RESOLUTION * eps < 1
+    newton = Step(-white @ whitener, xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius)
+
+    def by_eigenvalues(_: Step) -> Step:
+        values, vectors = be.eigh(hessian / (scale[:, None] * scale))
+        least = RESOLUTION * eps * xp.maximum(abs(values).max(), eps)
+        values, slopes = xp.maximum(abs(values), least), (gradient / scale) @ vectors
+
+        def length(damping: Array) -> Array:
+            return xp.sqrt(((slopes / (values + damping)) ** 2).sum())
+
+        def tighten(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Newton's method on 1 / length, which rises to its root without overshooting (Moré and Sorensen, 1983).
+            damping, count = carry
+            now, part = length(damping), slopes / (values + damping)
+            return damping + (now / radius - 1) / ((part / now) ** 2 / (values + damping)).sum(), count + 1
+
+        start = xp.maximum((abs(slopes) / radius - values).max(), 0.0)
+        damping, _ = be.loop(lambda c: (length(c[0]) > 1.02 * radius) & (c[1] < 30), tighten, (start, 0))
+        gains = slopes**2 / values
+        return Step(
+            -(vectors @ (slopes / (values + damping))) / scale,
+            be.select(definite, newton.decrement, xp.sqrt(gains.sum())),
+            newton.condition,
+            be.select(definite, newton.unresolved, xp.sqrt(xp.where(values <= least, gains, 0.0).sum())),
+        )
+
+    fits = definite & (((scale * newton.step) ** 2).sum() <= radius**2)
+    return be.when(~fits, by_eigenvalues, newton)  # type: ignore[no-any-return]

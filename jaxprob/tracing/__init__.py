@@ -1,0 +1,1 @@
+"""Traces of users' functions, and what can be read off them."""
