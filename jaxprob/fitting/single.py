@@ -37,7 +37,8 @@ class Options(NamedTuple):
 def fit_problem(problem: Problem, options: Options, report: Callable[[int, float], None]) -> Fit:
     layout = problem.layout
     box = Box.between(layout.lower, layout.upper, problem.dtype)
-    start = np.where(np.isfinite(layout.start), box.clip(np, layout.start), layout.start)
+    start = np.where(np.isfinite(layout.start) | layout.pinned, box.clip(np, layout.start), layout.start)
+    box = box.hold(layout.pinned, start)
     require_indices_in_range(problem.likelihood, problem.table, functools.partial(_generic_leaves, problem, box, start))
     loss = plan_objective(problem)
     run = functools.partial(

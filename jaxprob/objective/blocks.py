@@ -82,11 +82,14 @@ class Objective:
         return value, gradient, hessian
 
     def curvature(self, x: np.ndarray, basis: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """Also the Hessian times `basis`. Where the Hessian is ill-conditioned, this keeps twice the digits."""
+        """Also the Hessian times `basis`. Where the Hessian is ill-conditioned, this keeps twice the digits.
+
+        That rests on every derivative seeing the same rounded tangents, so the kernel is not fused.
+        """
         is_single = basis.shape[1] == 1 and self.hessian_cost > 1  # worth a kernel of its own
         directions = np.zeros((1 if is_single else self.size, self.size), self.problem.dtype)
         directions[: basis.shape[1]] = basis.T
-        value, gradient, products = self._run("curvature", self.program.curvature_kernel, x, directions)
+        value, gradient, products = self._run("basis", self.program.curvature_kernel, x, directions)
         return value, gradient, products[: basis.shape[1]].T
 
     def product(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -154,7 +157,7 @@ class Objective:
         point, key = x.astype(self.problem.dtype), (name, *(array.shape for array in more))
         if key not in self._kernels:
             quick = not self.is_blocked and self._is_tiny
-            self._kernels[key] = runtime.compiled((name, self.program.key), kernel, point, *more, self._block(0), quick=quick)
+            self._kernels[key] = runtime.compiled((name, self.program.key), kernel, point, *more, self._block(0), quick=quick, unfused=name == "basis")
         executable = self._kernels[key]
 
         def run(starts: Sequence[int]) -> np.ndarray:

@@ -49,21 +49,23 @@ def on_cpu() -> bool:
     return bool(default_device().platform == "cpu")
 
 
-def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False) -> Any:
+def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False, unfused: bool = False) -> Any:
     """`function` compiled for arguments like these. `key` must cover all that it reads besides them.
 
     Only the executable is kept: a cached jaxpr would keep the user's arrays alive. `quick` says that the
-    work is so small that compiling dominates it.
+    work is so small that compiling dominates it. `unfused` has each value computed once: XLA otherwise
+    repeats cheap arithmetic in several kernels, which may round it differently.
     """
     leaves, tree = jax.tree.flatten(arguments)
     signature = tuple([(leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves])
-    key = _Hashed((key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick))
+    key = _Hashed((key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick, unfused))
     with _lock:
         if (executable := _executables.get(key)) is not None:
             _executables.move_to_end(key)
             return executable
     lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
-    executable = _compile_quickly(lowered) if quick and on_cpu() else lowered.compile()
+    options = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
+    executable = _compile_quickly(lowered, options) if quick and on_cpu() else lowered.compile(options)
     with _lock:
         _executables[key] = executable
         if len(_executables) > CACHE_SIZE:
@@ -71,8 +73,8 @@ def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick
     return executable
 
 
-def _compile_quickly(lowered: Any) -> Any:
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+def _compile_quickly(lowered: Any, options: dict[str, Any]) -> Any:
+    options = {**options, "xla_backend_optimization_level": 0}
     try:
         return lowered.compile({**options, "xla_cpu_use_fusion_emitters": False})
     except jax.errors.JaxRuntimeError:  # later versions of XLA have dropped this option

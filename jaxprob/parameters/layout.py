@@ -22,7 +22,7 @@ class Place(NamedTuple):
 class Layout:
     """Maps coordinates `x`, and the `held` values beside them, to the leaves that a model's functions take.
 
-    A single held element keeps its coordinate, with `lower == upper`. Held values are never part of `key`,
+    A single held element keeps its coordinate, marked in `pinned`. Held values are never part of `key`,
     so changing one compiles nothing.
     """
 
@@ -49,15 +49,18 @@ class Layout:
             low, high = leaf.spec.domain.bounds(mask, value.shape)
             self.places.append(Place(leaf, slice(size, size + u.size), mask))
             start.append(u)
-            lower.append(np.where(mask, u, low))
-            upper.append(np.where(mask, u, high))
+            is_free_form = mask & (not leaf.spec.domain.elementwise)  # it holds a value, not the usual coordinate
+            lower.append(np.where(is_free_form, -np.inf, low))
+            upper.append(np.where(is_free_form, np.inf, high))
             size += u.size
         self.size = size
+        self.pinned = np.zeros(size, bool)
         self.unchosen = np.zeros(size, bool)  # coordinates whose start nobody chose
         named = {i for key in init for i, _, _ in structure.assign(key, init[key], "init")}
         for i, (leaf, span, mask) in enumerate(self.places):
             if mask is not None:
-                self.unchosen[span] = not leaf.spec.has_init and i not in named
+                self.pinned[span] = mask
+                self.unchosen[span] = ~mask & (not leaf.spec.has_init and i not in named)
         self.start, self.held = np.concatenate(start), np.concatenate(held_values)
         self.lower, self.upper = np.concatenate(lower), np.concatenate(upper)
         self.variables = [place for place in self.places if place.held is not None]
@@ -76,7 +79,7 @@ class Layout:
     def dimension(self) -> int:
         """The number of parameters that are estimated."""
         redundant = sum(place.leaf.spec.domain.redundant for place in self.variables)
-        return int(np.count_nonzero(self.lower < self.upper)) - redundant
+        return int(np.count_nonzero(~self.pinned)) - redundant
 
     def to_leaves(self, xp: Any, x: Array, held: Array) -> list[Array]:
         return [

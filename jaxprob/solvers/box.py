@@ -10,9 +10,9 @@ from jaxprob.solvers.backend import Array
 class Box(NamedTuple):
     """A loss is never evaluated on a bound, where its derivatives may be NaN, but a hair inside."""
 
-    floor: Array  # the true bounds, which may be infinite; equal for a held coordinate
+    floor: Array  # the true bounds, which may be infinite
     ceiling: Array
-    lower: Array  # the nearest points at which the loss is evaluated
+    lower: Array  # the nearest points at which the loss is evaluated; equal for a held coordinate
     upper: Array
 
     @classmethod

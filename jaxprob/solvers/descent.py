@@ -23,8 +23,10 @@ class Descent(NamedTuple):
     is_exact: bool = True  # whether `state.hessian` is the true one
 
 
-def settings_for(loss: Loss, box: Box, tol: float, watchful: bool = True) -> Settings:
-    return Settings(tol, loss.eps, bool((box.bounded | box.held).any()), watchful)
+def settings_for(loss: Loss, box: Box, tol: float, watchful: bool = True, start: np.ndarray | None = None) -> Settings:
+    """`start` is given when the descent begins at the user's own."""
+    sizes = 0.0 if start is None else np.where(box.bounded | box.held, 0.0, abs(start))
+    return Settings(tol, loss.eps, bool((box.bounded | box.held).any()), watchful, sizes=sizes)
 
 
 def descend(

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.descent import Descent
+from jaxprob.solvers.descent import Descent, descend, settings_for
 from jaxprob.solvers.geometry import Geometry, agrees, restrict
-from jaxprob.solvers.protocols import Loss
+from jaxprob.solvers.protocols import Log, Loss
 
 _INVOLVED = 1e-6  # a coordinate's least share in a direction; rounding gives far less
 _CLEAR_RISE = 1e-3  # log-likelihood units
 _MOST_LADDERS = 6
+_MOST_KICKS, _KICK_STEPS = 4, 50
 
 
 class Finding(NamedTuple):
@@ -36,6 +37,9 @@ class Probe:
         self.noise = 100 * loss.eps * (abs(self.value) + 1) + 10 * descent.state.rounding + loss.eps**0.5
         self.lowest, self.best = 0.0, self.x
 
+    def is_inside(self, point: np.ndarray) -> bool:
+        return bool(((point >= self.box.lower) & (point <= self.box.upper) | ~self.box.bounded).all())
+
     def rise(self, point: np.ndarray) -> float:
         """NaN where the loss cannot be evaluated. Notes the lowest point seen."""
         point = self.box.clip(np, point)
@@ -43,7 +47,7 @@ class Probe:
         if not np.isfinite(rise):
             return np.nan
         # Far out, the coordinates themselves round, and terms that should cancel do not.
-        blur = 100 * self.loss.eps * np.linalg.norm((point - self.x) * self.reference)
+        blur = min(100 * self.loss.eps * float(np.linalg.norm((point - self.x) * self.reference)), 0.01)
         rise = 0.0 if abs(rise) <= self.noise + blur else rise
         if rise < self.lowest:
             self.lowest, self.best = rise, point
@@ -69,12 +73,18 @@ def diagnose(probe: Probe, geometry: Geometry) -> Finding:
         along = loose @ (span.T @ (course * probe.reference))
         if escape is None and along.any() and _is_escape(probe, along):
             escape = along
-    if escape is None:
-        mixture = loose @ np.random.default_rng(0).standard_normal(loose.shape[1])
-        for direction in [*loose.T[:_MOST_LADDERS], *([mixture] if loose.shape[1] > 1 else [])]:
-            level = [_stays_level(probe, sign * direction) for sign in (1, -1)]
-            if level[0] != level[1] and escape is None:
-                escape = direction
+    mixture = loose @ np.random.default_rng(0).standard_normal(loose.shape[1])
+    kicks: list[np.ndarray] = []
+    for direction in [mixture, *loose.T[: _MOST_LADDERS * (loose.shape[1] > 1)]] if escape is None else []:
+        walls = [_find_wall(probe, sign * direction) for sign in (1, -1)]
+        kicks += [wall for wall in walls if wall is not None]
+        if escape is None and (walls[0] is None) != (walls[1] is None):
+            along = next(wall for wall in walls if wall is not None) - probe.x
+            escape = -along if _is_escape(probe, -along) else None
+    for kick in kicks[:_MOST_KICKS] if escape is None and probe.lowest == 0 else []:
+        # The way down from a degenerate saddle is curved, so no straight probe finds it.
+        settings = settings_for(probe.loss, probe.box, 1e-3)
+        probe.rise(descend(probe.loss, probe.box, settings, probe.box.clip(np, kick), Log(_KICK_STEPS)).state.x)
     if probe.lowest < 0:
         return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference), probe.best)
     if firm.size and geometry.refined:  # the suspects' long columns blur the others
@@ -102,17 +112,25 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
         return np.asarray(columns.T @ np.where(np.outer(*[columns.any(axis=1)] * 2), loss.hessian(point)[2], 0) @ columns)
 
     onward = -slopes / distance if distance else 0
-    if agrees(whitened_at(basis @ (reach * onward + min(reach / 2, 1e-3) * signs), basis), 2):
+    is_stable = agrees(whitened_at(basis @ (reach * onward + min(reach / 2, 1e-3) * signs), basis), 2)
+    if is_stable and not geometry.refined:
         return everything
 
     # One by one, in order of how little they are determined. A step across a curved ridge unsettles it too.
     _, lengths, rotation = np.linalg.svd(basis * probe.reference[:, None], full_matrices=False)
     basis, weak = basis @ rotation.T, lengths > 3
     across = min(reach, 1e-3) * (basis[:, ~weak] @ signs[~weak])
-    is_firm = ~weak
+    is_firm, own = ~weak, np.sqrt(abs(np.diagonal(state.hessian)))
+
+    def is_inside(move: np.ndarray) -> bool:
+        return probe.is_inside(state.x + move)
+
     for i in np.flatnonzero(weak)[::-1]:
         onward = -np.copysign(reach, state.gradient @ basis[:, i]) * basis[:, i]
-        is_firm[i] = agrees(whitened_at(onward + across, basis[:, [i]]), 2)
+        is_firm[i] = is_stable or agrees(whitened_at(onward + across, basis[:, [i]]), 2)
+        # Rounding within a row's own derivatives can pass for a steady curvature, but the loss does not follow it.
+        if is_firm[i] and np.linalg.norm(basis[:, i] * own) > loss.eps**-0.3:
+            is_firm[i] = not any(probe.rise(state.x + side * basis[:, i]) < 0.1 for side in (1, -1) if is_inside(side * basis[:, i]))
         if not is_firm[i] and np.count_nonzero(weak[i:] & ~is_firm[i:]) >= 3 * _MOST_LADDERS:
             break  # the rest are weaker still
     return basis[:, is_firm], basis[:, ~is_firm]
@@ -137,20 +155,24 @@ def _find_limit(probe: Probe, involved: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _is_escape(probe: Probe, course: np.ndarray) -> bool:
     """Whether the loss has fallen along `course`, and never rises again beyond this point."""
-    behind = [probe.rise(probe.x - share * course) for share in (0.5, 0.75, 0.9, 0.97, 1.0)]
-    if all(rise <= _CLEAR_RISE for rise in behind) or not _is_open(probe, course):
+    points = [probe.x - share * course for share in (0.5, 0.75, 0.9, 0.97, 1, 2, 4)]
+    rises = [not probe.rise(point) <= _CLEAR_RISE for point in points if probe.is_inside(point)]
+    if sum(rises) < 2 or not rises[-1] or not _is_open(probe, course):  # one rise may be a pole on a level line
         return False
     # Far out, a likelihood written without care for its tails may be NaN, which says nothing.
     return not any(probe.rise(probe.x + times * course) > 0 for times in (0.125, 1, 8, 64, 512))
 
 
-def _stays_level(probe: Probe, direction: np.ndarray) -> bool:
-    """Whether the loss never rises along a direction of unit length in the reference scale."""
+def _find_wall(probe: Probe, direction: np.ndarray) -> np.ndarray | None:
+    """The first point, along a direction of unit length in the reference scale, where the loss has clearly risen."""
     reach = max(1e6, 1e3 * float(np.linalg.norm(probe.x * probe.reference)))
     for distance in np.geomspace(1e-2, reach, 18):
-        if not probe.rise(probe.x + distance * direction) <= 0:
-            return not _is_open(probe, direction)
-    return True
+        point = probe.x + distance * direction
+        if not probe.is_inside(point):
+            break
+        if not probe.rise(point) <= 0.05:
+            return np.asarray(point)
+    return None
 
 
 def _is_open(probe: Probe, direction: np.ndarray) -> bool:

@@ -58,7 +58,7 @@ def solve(
             raise InputError(f"Newton forms a dense Hessian, for at most {MAX_DENSE:,} parameters, not {loss.size:,}. Use LBFGS.")
         if solver.tol is not None:
             return search(loss, box, start, tol, log, covariance), log, name
-        descent = descend(loss, box, settings_for(loss, box, tol), start, log, endless=True)
+        descent = descend(loss, box, settings_for(loss, box, tol, start=start), start, log, endless=True)
         return settle(loss, box, start, tol, log, descent), log, name
 
     value, gradient = loss.gradient(start)

@@ -33,18 +33,18 @@ def is_well_conditioned(condition: float, eps: float) -> bool:
 def measure(loss: Loss, x: np.ndarray, hessian: np.ndarray, free: np.ndarray, reference: np.ndarray) -> Geometry:
     """`reference` is a scale for each coordinate, used where the Hessian's diagonal vanishes."""
     block = hessian if free.all() else hessian[np.ix_(free, free)]
-    own = np.maximum(np.sqrt(abs(np.diagonal(block))), loss.eps**0.75 * reference[free])
-    scaled, none = block / np.outer(own, own), np.zeros((len(x), 0))
+    own, none = np.sqrt(abs(np.diagonal(block))), np.zeros((len(x), 0))
 
     def embed(columns: np.ndarray) -> np.ndarray:
         basis = np.zeros((len(x), columns.shape[1]))
         basis[free] = columns / own[:, None]
         return basis
 
-    whitener = HOST.whiten(scaled)
+    whitener = HOST.whiten(block / np.outer(own, own))
     if is_well_conditioned((whitener**2).sum(), loss.eps):
         return Geometry(embed(whitener.T), none, none, refined=False)
-    values, vectors = np.linalg.eigh(scaled)
+    own = np.maximum(own, loss.eps**0.75 * reference[free])
+    values, vectors = np.linalg.eigh(block / np.outer(own, own))
     basis = embed(vectors / np.sqrt(np.maximum(abs(values), RESOLUTION * loss.eps * max(abs(values).max(), 1))))
     values, vectors = np.linalg.eigh(restrict(loss, x, basis)[2])
     is_level = abs(values) < loss.eps**0.75

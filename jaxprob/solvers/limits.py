@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.newton import State
+from jaxprob.solvers.newton import State, is_receding
 from jaxprob.solvers.protocols import Loss
 
 # Rounding of this many standard errors means that the fit is exact, and a scale is heading for zero.
@@ -18,7 +18,7 @@ def find_infinite(loss: Loss, box: Box, state: State) -> tuple[np.ndarray, np.nd
     """
     x, value, distance = state.x.copy(), state.value, state.x - box.floor
     infinite = np.zeros(len(x), bool)
-    for j in np.flatnonzero((box.ceiling == np.inf) & (3 * (state.trial - x) > distance)):
+    for j in np.flatnonzero(is_receding(box, state)):
         slope, bend = state.gradient[j] * distance[j], state.hessian[j, j] * distance[j] ** 2
         if not (slope < 0 and 0 < bend < -3 * slope):
             continue
@@ -52,8 +52,14 @@ def find_collapsed(box: Box, state: State, start: np.ndarray, free: np.ndarray, 
     resolved = free & (eps * abs(state.x) * own < eps**0.25)
     # In e-folds: a positive scale's fall, or the distance that a real coordinate, a log scale perhaps, has come.
     travel = np.where(box.floor > -np.inf, np.log((start - box.floor) / (state.x - box.floor)), abs(state.x - start))
-    travel = np.where(resolved & (travel * own > 1), travel, 0)
+    travel = np.where(resolved & (travel * np.maximum(own, abs(state.gradient)) > 1), travel, 0)
     return np.arange(len(start)) == np.argmax(travel) if travel.max() > -0.3 * np.log(eps) else None
+
+
+def find_overflowing(state: State, start: np.ndarray) -> np.ndarray:
+    """Marks the coordinates that took the loss so low that only overflow stopped them."""
+    pull = abs(state.gradient * (state.x - start))
+    return np.asarray((state.value < -1e30) & (pull > 1e-9 * abs(state.value)) & (pull >= 1e-3 * pull.max()))
 
 
 def snap(box: Box, state: State, root: np.ndarray, tol: float, eps: float) -> np.ndarray:

@@ -4,6 +4,7 @@ Far from the optimum, bounded coordinates move on a log or logit scale, which is
 box. Near it they move in straight lines and stop on their bounds, which makes an optimum there exact.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ _HANDOVER = 0.1  # standard errors from the optimum at which steps become straig
 _LONGEST_CURVE = 4.0  # the most that one step moves on a log scale
 _MEMORY = 1e4  # how far the metric may stay above a curvature that has fallen
 _FIRST_RADIUS = 1e2
+_CAUTION = 0.3  # the share of its size by which a chosen start may change in one step, where the loss is not convex
+_CAUTIOUS_STEPS = 50
+_JITTER = 1e-3
 
 
 class Exit(IntEnum):
@@ -32,7 +36,8 @@ class Settings(NamedTuple):
     eps: float  # the precision of the loss
     bounded: bool  # whether any coordinate has a bound or is held
     watchful: bool = True  # whether to stop for SINGULAR and RECEDING
-    offset: Array = 0.0  # added to |x| in reckoning its rounding
+    magnitude: Callable[[Array], Array] = abs  # the size of the numbers that each coordinate is rounded with
+    sizes: Array = 0.0  # typical sizes of unbounded coordinates, from a chosen start; 0 where there is none
 
 
 class State(NamedTuple):
@@ -49,7 +54,9 @@ class State(NamedTuple):
     decrement: Array
     condition: Array
     rounding: Array  # how many standard errors rounding alone can move the optimum
-    least: Array  # the least decrement since the loss last fell by more than its rounding
+    lowest: Array  # loss so far; a step may raise it by its rounding
+    least: Array  # the least decrement since that last fell by more than its rounding
+    steps: Array
     rejections: Array  # each count is of steps in a row
     idle: Array
     singular: Array
@@ -65,7 +72,7 @@ def begin(
     zero, count = xp.zeros((), x.dtype)[()], xp.zeros((), int)[()]
     state = State(
         *(x, value, gradient, hessian, 0 * gradient, zero - 1, xp.asarray(searching & settings.bounded)[()], x),
-        *(zero, zero, zero + xp.inf, zero + xp.inf, zero, zero + xp.inf, count, count, count, count),
+        *(zero, zero, zero + xp.inf, zero + xp.inf, zero, value, zero + xp.inf, count, count, count, count, count),
         count + Exit.NON_FINITE,
     )
     return be.when(finite, lambda s: _ask(be, box, settings, s), state)  # type: ignore[no-any-return]
@@ -90,8 +97,8 @@ def tell(be: Backend, box: Box, settings: Settings, state: State, value: Array, 
     accepted = ratio > 1e-4
     rejections = be.select(accepted, 0, state.rejections + 1)
     shrunk = state.length * be.select(accepted, 0.5, 0.25 ** xp.clip(rejections - 2, 1, 6))
-    grown = be.select(ratio > 0.75, xp.maximum(state.radius, 3 * state.length), state.radius)
-    progressed = accepted & (fall > noise)
+    grown = be.select(ratio > 0.75, xp.maximum(state.radius, 2 * state.length), state.radius)
+    progressed = accepted & (value < state.lowest - noise)
     expanding = (ratio > 0.75) & (state.length > 0.9 * state.radius)
     wasted = ~expanding & (accepted | (state.predicted <= noise))
     x, value, gradient, hessian = be.select(
@@ -103,8 +110,10 @@ def tell(be: Backend, box: Box, settings: Settings, state: State, value: Array, 
         gradient=gradient,
         hessian=hessian,
         radius=be.select(ratio >= 0.25, grown, shrunk),
+        steps=state.steps + 1,
         rejections=rejections,
         idle=be.select(progressed, 0, state.idle + wasted),
+        lowest=xp.minimum(state.lowest, value),
         least=be.select(progressed, xp.inf, state.least),
     )
     return _ask(be, box, settings, state)
@@ -116,6 +125,11 @@ def revise(be: Backend, box: Box, settings: Settings, state: State, hessian: Arr
     radius = be.select(state.rejections > 0, 4 * state.radius, state.radius)
     state = state._replace(hessian=hessian, radius=radius, decrement=be.xp.inf + state.decrement, idle=0 * state.idle)
     return be.when(finite, lambda s: _ask(be, box, settings, s), state._replace(exit=0 * state.exit + Exit.STALLED))  # type: ignore[no-any-return]
+
+
+def is_receding(box: Box, state: State) -> Array:
+    """Marks the positive coordinates whose step is about half their size, as it is where the loss is a + b / x."""
+    return (box.ceiling == float("inf")) & (state.trial - state.x > 0.42 * (state.x - box.floor))
 
 
 def _screen(
@@ -146,16 +160,15 @@ def _ask(be: Backend, box: Box, settings: Settings, state: State) -> State:
     singular = be.select((unresolved > 0.7 * decrement) | ((unresolved > 0) & (decrement < 1e-3)), state.singular + 1, 0)
     receding = state.receding
     if settings.bounded:
-        # The loss is then falling towards 1 / x = 0: a Newton step in 1 / x would cross zero.
-        outward = (box.ceiling == xp.inf) & (3 * (state.trial - state.x) > state.x - box.floor)
-        receding = be.select(~state.searching & (decrement < 1e-2) & outward.any(), receding + 1, 0)
+        outward = is_receding(box, state).any()
+        receding = be.select(~state.searching & (decrement < 2 * _HANDOVER) & outward, receding + 1, 0)
 
     at_rounding = (decrement <= 4 * state.rounding) & (decrement > 0.5 * before.decrement)
     exits = (
         ((decrement <= settings.tol) | at_rounding, Exit.STATIONARY),
         ((idle >= 8) | (state.rejections >= 40) | ~xp.isfinite(state.length) | (state.length == 0), Exit.STALLED),
         ((singular >= 4) & settings.watchful, Exit.SINGULAR),
-        ((receding >= 3) & settings.watchful, Exit.RECEDING),
+        ((receding >= 2) & settings.watchful, Exit.RECEDING),
     )
     exit_ = 0 * state.exit
     for reached, code in reversed(exits):
@@ -166,7 +179,7 @@ def _ask(be: Backend, box: Box, settings: Settings, state: State) -> State:
 
 def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[State, Array]:
     xp, x, eps = be.xp, state.x, settings.eps
-    gradient, hessian, magnitude = state.gradient, state.hessian, abs(x) + settings.offset
+    gradient, hessian, magnitude = state.gradient, state.hessian, settings.magnitude(x)
     if settings.bounded:
         curved, pressed = state.searching & box.inside(x), box.pressed(x, gradient)
         magnitude = xp.where(pressed, 0.0, magnitude / box.curve(xp, x, curved)[0])
@@ -178,9 +191,13 @@ def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[S
     metric = xp.where(scale > 0, scale, 1.0)
     own = xp.where(own > 0, own, metric)
     radius = be.select(state.radius < 0, _FIRST_RADIUS * xp.sqrt(1 + ((gradient / metric) ** 2).sum()), state.radius)
+    # A start's size is a hint of how far the basin reaches, unless it is mere jitter beside the other starts.
+    hints = settings.sizes * metric
+    hinted = (hints > _JITTER * hints.max()) & (state.steps < _CAUTIOUS_STEPS)
+    reach = xp.where(hinted, _CAUTION * xp.maximum(abs(x), 0.1 * settings.sizes), xp.inf)
 
     if not settings.bounded:
-        first = solve(be, gradient, hessian, own, metric, radius, eps)
+        first = solve(be, gradient, hessian, own, metric, radius, reach, eps)
         step = first.step
         trial = box.clip(xp, x + step)
     else:
@@ -188,7 +205,7 @@ def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[S
         def without(blocked: Array, forced: Array) -> Step:
             """The step of the other coordinates, when the blocked ones move by `forced`."""
             rest = xp.where(blocked[:, None] | blocked, xp.diag(own**2), hessian)
-            result = solve(be, xp.where(blocked, 0.0, gradient + hessian @ forced), rest, own, metric, radius, eps)
+            result = solve(be, xp.where(blocked, 0.0, gradient + hessian @ forced), rest, own, metric, radius, reach, eps)
             return result._replace(step=xp.where(blocked, forced, result.step))
 
         def crossing(step: Array, blocked: Array) -> Array:
@@ -212,7 +229,7 @@ def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[S
     step = xp.where(curved, step, trial - x) if settings.bounded else trial - x
     state = state._replace(
         scale=scale,
-        radius=radius,
+        radius=first.radius,
         trial=trial,
         predicted=-(gradient + 0.5 * (hessian @ step)) @ step,
         length=length,

@@ -9,13 +9,15 @@ from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import Descent, descend, settings_for
 from jaxprob.solvers.diagnosis import Probe, diagnose
-from jaxprob.solvers.geometry import Geometry, Rebased, agrees, is_well_conditioned, measure
-from jaxprob.solvers.limits import find_collapsed, find_diverging, find_infinite, snap
+from jaxprob.solvers.geometry import Geometry, Rebased, agrees, is_well_conditioned, measure, restrict
+from jaxprob.solvers.limits import find_collapsed, find_diverging, find_infinite, find_overflowing, snap
 from jaxprob.solvers.newton import Exit, State
 from jaxprob.solvers.protocols import Log, Loss, Outcome
 
 _ROUNDS = 16
 _REBASES = 4
+_NEARLY = 0.03  # standard errors; a stall this near may be a loss that overflows on its way to a limit
+_POLISHED = 1e-8  # at a looser tolerance, the point is the solver's own
 _SAMPLE_TOL = 1.0  # a sample's own optimum is several standard errors off
 _SAMPLE_STEPS = 100
 _SAMPLE_AGREEMENT = 4.0  # the factor within which a fair sample's Hessian matches the whole's
@@ -34,7 +36,7 @@ def search(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covari
 def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descent: Descent | None = None) -> Outcome:
     """Go on from `descent`, or from `start`, until nothing more can be gained or the log is full."""
     given, watchful, rebases, retried = box, True, 0, np.inf
-    descent = descent or descend(loss, box, settings_for(loss, box, tol), start, log)
+    descent = descent or descend(loss, box, settings_for(loss, box, tol, start=start), start, log)
     peak = descent.peak
 
     for rounds_left in reversed(range(_ROUNDS)):
@@ -43,6 +45,8 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
         if state.exit == Exit.NON_FINITE:
             return Outcome(x, state.value, "non_finite", np.nan)
         pressed, peak = box.pressed(x, state.gradient), np.maximum(peak, descent.peak)
+        if (overflowing := find_overflowing(state, start)).any():
+            return Outcome(x, state.value, "unbounded", np.nan, unbounded=overflowing)
         reference = _reference(box, state, start, peak)
         geometry = measure(loss, x, state.hessian, ~pressed, reference)
         distance = max(geometry.decrement(state.gradient), _level_slope(geometry, state, reference, loss.eps))
@@ -68,8 +72,8 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
             return outcome._replace(status="unbounded", unbounded=unbounded, root=root, cause="collapsed")
         elif distance > slack and can_go_on and (gained or watchful):
             watchful, retried = False, state.value
-        elif distance > slack:
-            return _unfinished(outcome, state, geometry, start, diverging, out_of_steps=not log.remaining)
+        elif distance > slack and (distance > _NEARLY or state.exit != Exit.STALLED):
+            return _unfinished(outcome, geometry, diverging, out_of_steps=not log.remaining)
         else:
             finding = diagnose(Probe(loss, box, descent, start, reference), geometry)
             if finding.better is not None and can_go_on:
@@ -77,6 +81,8 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
                 box = box if finding.limit is None else box.hold(finding.limit, x)
             elif finding.better is not None and finding.unbounded is None:
                 return outcome._replace(status="max_steps" if not log.remaining else "stalled", cause="saddle")
+            elif distance > slack and finding.unbounded is None:
+                return _unfinished(outcome, geometry, diverging, out_of_steps=False)
             else:
                 on_bound = snap(box, state, finding.root, tol, loss.eps) if box.bounded.any() else x
                 newly = ((on_bound <= box.lower) | (on_bound >= box.upper)) & ~pressed & finding.root.any(axis=1)
@@ -85,6 +91,8 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
                 if not (newly.any() and rounds_left):
                     unbounded = diverging if finding.unbounded is None else diverging | finding.unbounded
                     status = "unbounded" if unbounded.any() else "converged"
+                    if status == "converged" and log.steps and log.remaining and tol <= _POLISHED:
+                        outcome = outcome._replace(x=_polish(loss, box, state, finding.root, tol))
                     return outcome._replace(status=status, root=finding.root, unbounded=unbounded, loose=finding.loose)
                 x = np.where(newly, on_bound, x)
                 box = box.hold(newly, x)
@@ -95,6 +103,19 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
         else:  # the loss is finite there but its derivatives are not
             return outcome._replace(status="stalled")
     raise AssertionError("the last round always returns")
+
+
+def _polish(loss: Loss, box: Box, state: State, root: np.ndarray, tol: float) -> np.ndarray:
+    """The end of the last Newton step, too short to change anything else that is reported.
+
+    Where rounding is what limits it, steps from several nearby points are averaged, as their errors differ.
+    """
+    x, free = state.x, root.any(axis=1)
+    step = -root @ (state.gradient[free] @ root[free])
+    if loss.hessian_cost == 1 and tol < state.rounding < 1e-4:
+        jitters = state.rounding * np.random.default_rng(0).standard_normal((32, root.shape[1])) @ root.T
+        step = np.mean([move - root @ (restrict(loss, x + move, root)[1]) for move in jitters], axis=0)
+    return box.clip(np, x + step) if np.isfinite(step).all() and loss.hessian_cost == 1 else x
 
 
 def _reference(box: Box, state: State, start: np.ndarray, peak: np.ndarray) -> np.ndarray:
@@ -114,11 +135,8 @@ def _level_slope(geometry: Geometry, state: State, reference: np.ndarray, eps: f
 
 
 def _unfinished(
-    outcome: Outcome, state: State, geometry: Geometry, start: np.ndarray, diverging: np.ndarray, out_of_steps: bool
+    outcome: Outcome, geometry: Geometry, diverging: np.ndarray, out_of_steps: bool
 ) -> Outcome:
-    if state.value < -1e30:  # it stopped only because the next step overflows
-        pull = abs(state.gradient * (state.x - start))
-        diverging = diverging | (pull >= 1e-3 * pull.max())
     if diverging.any():
         return outcome._replace(status="unbounded", unbounded=diverging)
     if not out_of_steps:
@@ -138,11 +156,10 @@ def _descend_rebased(
     flat = np.zeros(loss.size, bool)
     if not _level_slope(geometry, state, reference, loss.eps):
         flat[np.flatnonzero(replaced)[columns.shape[1] - geometry.level.shape[1] :]] = True
-    offset = np.zeros(loss.size)
-    scaled = (columns * reference[:, None])[replaced]
-    offset[replaced] = abs(np.linalg.pinv(scaled, rtol=0)) @ abs(state.x * reference)[replaced]
+    spread = np.eye(loss.size)
+    spread[np.ix_(replaced, replaced)] = abs(np.linalg.pinv((columns * reference[:, None])[replaced], rtol=0)) * reference[replaced]
     inner = box.hold(flat, rebased.start)
-    settings = settings_for(loss, inner, tol)._replace(offset=offset)
+    settings = settings_for(loss, inner, tol)._replace(magnitude=lambda point: spread @ abs(rebased.to_coordinates(point)))
     ended = descend(cast(Loss, rebased), inner, settings, rebased.start, log, to_coordinates=rebased.to_coordinates)
     return rebased.to_coordinates(ended.state.x)
 
@@ -152,7 +169,7 @@ def _descend_from_sample(
 ) -> Descent | None:
     """Start from a sample's optimum, with its Hessian as a preconditioner. None if the sample is no guide."""
     history = Log(_SAMPLE_STEPS)
-    rough = descend(sample, box, settings_for(sample, box, max(tol, _SAMPLE_TOL)), start, history)
+    rough = descend(sample, box, settings_for(sample, box, max(tol, _SAMPLE_TOL), start=start), start, history)
     guess = rough.state
     if guess.exit == Exit.NON_FINITE or find_diverging(box, guess, box.pressed(guess.x, guess.gradient)).any():
         return None

@@ -12,42 +12,58 @@ class Step(NamedTuple):
     decrement: Array  # the length of the full Newton step, in standard errors
     condition: Array  # of the Hessian scaled to a unit diagonal, within a factor of its size; inf if indefinite
     unresolved: Array  # the part of the decrement along directions whose curvature is lost in rounding
+    radius: Array  # as given, or smaller if `reach` called for that
 
 
-def solve(be: Backend, gradient: Array, hessian: Array, own: Array, scale: Array, radius: Array, eps: float) -> Step:
+def solve(
+    be: Backend, gradient: Array, hessian: Array, own: Array, scale: Array, radius: Array, reach: Array, eps: float
+) -> Step:
     """Minimise g's + s'|H|s / 2 for |scale * s| <= radius. `own` is the root of the diagonal, kept positive.
 
-    |H| has the absolute eigenvalues of H, so the step runs downhill along negative curvature too.
+    |H| has the absolute eigenvalues of H, so the step runs downhill along negative curvature too. Where there is
+    any, the model says little about how far to go, so the radius shrinks until |s| <= reach in each coordinate.
     """
     xp = be.xp
     whitener = be.whiten(hessian / (own[:, None] * own)) / own
     white = whitener @ gradient
     condition = ((whitener * own) ** 2).sum()
     definite = condition * RESOLUTION * eps < 1
-    newton = Step(-white @ whitener, xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius)
+    newton = Step(-white @ whitener, xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius, radius)
 
     def by_eigenvalues(_: Step) -> Step:
         values, vectors = be.eigh(hessian / (scale[:, None] * scale))
         least = RESOLUTION * eps * xp.maximum(abs(values).max(), eps)
         values, slopes = xp.maximum(abs(values), least), (gradient / scale) @ vectors
 
-        def length(damping: Array) -> Array:
-            return xp.sqrt(((slopes / (values + damping)) ** 2).sum())
+        def step_within(radius: Array) -> Array:
+            def length(damping: Array) -> Array:
+                return xp.sqrt(((slopes / (values + damping)) ** 2).sum())
 
-        def tighten(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Newton's method on 1 / length, which rises to its root without overshooting (Moré and Sorensen, 1983).
-            damping, count = carry
-            now, part = length(damping), slopes / (values + damping)
-            return damping + (now / radius - 1) / ((part / now) ** 2 / (values + damping)).sum(), count + 1
+            def tighten(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                # Newton's method on 1 / length rises to the root without overshooting (Moré and Sorensen, 1983).
+                damping, count = carry
+                now, part = length(damping), slopes / (values + damping)
+                return damping + (now / radius - 1) / ((part / now) ** 2 / (values + damping)).sum(), count + 1
 
-        start = xp.maximum((abs(slopes) / radius - values).max(), 0.0)
-        damping, _ = be.loop(lambda c: (length(c[0]) > 1.02 * radius) & (c[1] < 30), tighten, (start, 0))
+            start = xp.maximum((abs(slopes) / radius - values).max(), 0.0)
+            damping, _ = be.loop(lambda c: (length(c[0]) > 1.02 * radius) & (c[1] < 30), tighten, (start, 0))
+            return -(vectors @ (slopes / (values + damping))) / scale
+
+        def shrink(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            step, _, count = carry
+            shorter = xp.sqrt(((scale * step) ** 2).sum()) * xp.minimum(0.6, 2 / (abs(step) / reach).max())
+            return step_within(shorter), shorter, count + 1
+
+        step, within, _ = be.loop(
+            lambda c: ~definite & (abs(c[0]) > reach).any() & (c[2] < 20), shrink, (step_within(radius), radius, 0)
+        )
         gains = slopes**2 / values
         return Step(
-            -(vectors @ (slopes / (values + damping))) / scale,
+            step,
             be.select(definite, newton.decrement, xp.sqrt(gains.sum())),
             newton.condition,
             be.select(definite, newton.unresolved, xp.sqrt(xp.where(values <= least, gains, 0.0).sum())),
+            within,
         )
 
     fits = definite & (((scale * newton.step) ** 2).sum() <= radius**2)
