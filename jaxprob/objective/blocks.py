@@ -1,7 +1,8 @@
 """The objective that solvers call: kernels summed over blocks of rows."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -45,16 +46,16 @@ class Objective:
         graph = likelihood.graph
         self.block_rows = prod(graph.shape(graph.outputs[0]))
         self.rows = len(next(iter(self.columns.values()))) if axes else self.block_rows
-        self._starts = range(0, self.rows, self.block_rows)
-        self.is_blocked = len(self._starts) > 1
+        self._spans = _cut_into_blocks(self.rows, self.block_rows, self.columns.values())
+        self.is_blocked = len(self._spans) > 1
         self._kernels: dict[Any, Any] = {}
-        self._last: tuple[np.ndarray, float] | None = None
+        self._last: tuple[np.ndarray, np.ndarray] | None = None  # a point, and the head of its result
         self._ones = np.ones(self.block_rows, problem.dtype) if self.is_blocked else None
         shared = [
             np.empty(0) if name in self.columns else problem.table[name] for name in likelihood.entries
         ]  # fmt: skip
-        self._common = place(problem.inputs(likelihood, shared, None, 1 / len(self._starts)))
-        self._resident: dict[int, Inputs] = {}
+        self._common = place(problem.inputs(likelihood, shared, None, 1 / len(self._spans)))
+        self._resident: dict[range, Inputs] = {}
         self.cut: Cut | None = None
         if axes:
             cut = find_cut(graph, axes, self.program.estimated)
@@ -63,7 +64,7 @@ class Objective:
     @property
     def hessian_cost(self) -> float:
         """About how many gradients a Hessian costs; 1 where the overhead of a call is most of either."""
-        if len(self._starts) * self.program.largest_value * self.size < 2**19:
+        if len(self._spans) * self.program.largest_value * self.size < 2**19:
             return 1.0
         if self.cut is None:
             return 1 + self.size / 3
@@ -71,6 +72,8 @@ class Objective:
         return 1 + self.cut.width / 3 + self.size * (width + 1) / (25 * width**0.5)
 
     def gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        if self._last is not None and np.array_equal(self._last[0], x):
+            return float(self._last[1][0]), self._last[1][2:].copy()
         return self._run("gradient", self.program.gradient_kernel, x)[:2]
 
     def hessian(self, x: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -111,10 +114,14 @@ class Objective:
         if self._last is None or not np.array_equal(self._last[0], x):
             self.value(x)
         assert self._last is not None
-        return self._last[1]
+        return float(self._last[1][1])
 
     def sample(self) -> "Objective | None":
         """An estimate of this objective from a fraction of the rows, if there are enough for that to pay."""
+        return self._sample
+
+    @functools.cached_property
+    def _sample(self) -> "Objective | None":
         wanted = max(self.rows // _SAMPLED_SHARE, _SAMPLED_PER_PARAMETER * self.size)
         blocks = -(-wanted // self.block_rows)
         count = blocks * self.block_rows
@@ -133,14 +140,16 @@ class Objective:
     def _identity(self) -> np.ndarray:
         return np.eye(self.size, dtype=self.problem.dtype)
 
-    def _block(self, start: int) -> Inputs:
-        if start in self._resident:
-            return self._resident[start]
-        first = min(start, self.rows - self.block_rows)  # the last block overlaps the one before, with weight 0
+    def _block(self, span: range) -> Inputs:
+        if span in self._resident:
+            return self._resident[span]
+        # A short block at either end overlaps its neighbour, with weight 0 there.
+        first = min(span.start, self.rows - self.block_rows)
         rows = slice(first, first + self.block_rows)
         weights = self._ones if self.weights is None else to_working(self.weights[rows])
-        if first < start:
-            weights = weights * (np.arange(first, rows.stop) >= start)
+        if len(span) < self.block_rows:
+            numbers = np.arange(first, rows.stop)
+            weights = weights * ((numbers >= span.start) & (numbers < span.stop))
         entries = tuple(
             to_working(self.columns[name][rows]) if name in self.columns else shared
             for name, shared in zip(self.program.likelihood.entries, self._common.entries, strict=True)
@@ -149,7 +158,7 @@ class Objective:
         # On a CPU a block is a view. An accelerator is sent each block once, unless it has the data already.
         from_host = all(isinstance(values, np.ndarray) for values in self.columns.values())
         if not self.is_blocked or (from_host and not runtime.on_cpu()):
-            block = self._resident[start] = place(block)
+            block = self._resident[span] = place(block)
         return block
 
     def _run(self, name: str, kernel: Callable[..., Any], x: np.ndarray, *more: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -157,19 +166,19 @@ class Objective:
         point, key = x.astype(self.problem.dtype), (name, *(array.shape for array in more))
         if key not in self._kernels:
             quick = not self.is_blocked and self._is_tiny
-            self._kernels[key] = runtime.compiled((name, self.program.key), kernel, point, *more, self._block(0), quick=quick, unfused=name == "basis")
+            self._kernels[key] = runtime.compiled((name, self.program.key), kernel, point, *more, self._block(self._spans[0]), quick=quick, unfused=name == "basis")
         executable = self._kernels[key]
 
-        def run(starts: Sequence[int]) -> np.ndarray:
-            total = np.array(executable(point, *more, self._block(starts[0])), np.float64)
-            for start in starts[1:]:
-                total += np.asarray(executable(point, *more, self._block(start)))
+        def run(spans: Sequence[range]) -> np.ndarray:
+            total = np.array(executable(point, *more, self._block(spans[0])), np.float64)
+            for span in spans[1:]:
+                total += np.asarray(executable(point, *more, self._block(span)))
             return total
 
-        total = np.add.reduce(runtime.in_parallel(run, self._starts, self.problem.dtype)) if self.is_blocked else run(self._starts)
+        total = np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype)) if self.is_blocked else run(self._spans)
         if self.problem.unscanned and not np.isfinite(total).all():
             self.problem.scan()
-        self._last = x, float(total[1])
+        self._last = x.copy(), total[: 2 + self.size].copy()
         curvature = total[2 + self.size :].reshape(-1, self.size) if self.size else np.empty((0, 0))
         return float(total[0]), total[2 : 2 + self.size], curvature
 
@@ -177,6 +186,14 @@ class Objective:
     def _is_tiny(self) -> bool:
         has_loop = any(node.name in ("scan", "while") for node in self.program.likelihood.graph.nodes)
         return not has_loop and self.program.largest_value * self.size < _QUICK_WORK
+
+
+def _cut_into_blocks(rows: int, block_rows: int, columns: Iterable[Any]) -> list[range]:
+    """Where there are many, blocks start on a 64-byte boundary of the widest entry, which JAX reads in place."""
+    widest, first = max(columns, key=lambda values: values.nbytes, default=None), 0
+    if rows >= 16 * block_rows and isinstance(widest, np.ndarray) and rows % block_rows:
+        first = next((row for row in range(16) if (widest.ctypes.data + row * widest.strides[0]) % 64 == 0), 0)
+    return [range(*edges) for edges in pairwise([0, *range(first or block_rows, rows, block_rows), rows])]
 
 
 def place(inputs: Inputs) -> Inputs:

@@ -1,6 +1,7 @@
 """The loss on a few rows at a time, as JAX code for the loops of first-order solvers."""
 
 from collections.abc import Callable, Hashable
+from math import prod
 from typing import Any
 
 import jax
@@ -14,10 +15,15 @@ from jaxprob.objective.blocks import place, take_rows
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.tracing.fingerprint import fingerprint_call
-from jaxprob.tracing.rows import DependentRows
+from jaxprob.tracing.rows import ELEMENTWISE, DependentRows
 
 _FETCHED_ELEMENTS = 2**19  # of data, for one call of a compiled loop
 _MOST_STEPS = 2**14  # in one call, so that Ctrl-C is heard soon
+_TINY_STEP = 2**11  # elements; beyond this, XLA's own matrix kernels win
+_PLAIN = ELEMENTWISE | {
+    *("broadcast_in_dim", "concatenate", "custom_jvp_call", "dot_general", "iota", "reduce_and", "reduce_max"),
+    *("reduce_min", "reduce_or", "reduce_sum", "reshape", "slice", "squeeze", "transpose"),
+}
 
 
 class Minibatches:
@@ -26,7 +32,6 @@ class Minibatches:
     def __init__(self, problem: Problem, batch_size: int | None) -> None:
         self.problem, self.batch_size, self.dtype = problem, batch_size, problem.dtype
         self.rows, self.total_weight = problem.rows or 1, float(problem.n_obs or 1)
-        problem.scan()
         if batch_size is None:
             self.program, self._drawn, self._common = problem.program, [], place(problem.whole())
             return
@@ -43,9 +48,7 @@ class Minibatches:
     @property
     def most_steps(self) -> int:
         """How many steps one call of a compiled loop should take at most."""
-        width = sum(self.problem.table[name].size for name in self._drawn) // self.rows * (self.batch_size or 0)
-        work = max(width, self.program.largest_value // 16, self.problem.layout.size // 4, 1)
-        return int(np.clip(_FETCHED_ELEMENTS // work, 1, _MOST_STEPS))
+        return int(np.clip(_FETCHED_ELEMENTS // self._step_elements, 1, _MOST_STEPS))
 
     def locate(self, indices: np.ndarray) -> np.ndarray:
         """The positions, among the rows that count, of the rows with these numbers."""
@@ -84,8 +87,16 @@ class Minibatches:
 
     def compile(self, key: Hashable | None, function: Callable[..., Any], *arguments: Any) -> Any:
         """Compile a function that reads nothing but this loss; with no `key`, one that may read anything."""
-        key = fingerprint_call(function, *arguments) if key is None else (key, self.program.key, self.batch_size)
-        return runtime.compiled(("loop", key), function, *arguments)
+        if key is None:
+            return runtime.compiled(("loop", fingerprint_call(function, *arguments)), function, *arguments)
+        is_tiny = self._step_elements <= _TINY_STEP and self.program.operations <= _PLAIN and runtime.on_cpu()
+        function = runtime.as_one_kernel(function) if is_tiny else function
+        return runtime.compiled(("loop", key, self.program.key, self.batch_size), function, *arguments)
+
+    @property
+    def _step_elements(self) -> int:
+        graph = self.program.likelihood.graph
+        return max(self.problem.layout.size, *(prod(graph.shape(slot)) for slot in graph.used))
 
     def to_tree(self, x: Array) -> dict[str, Any]:
         """The coordinates in the shape of the parameters. Held leaves are left out."""

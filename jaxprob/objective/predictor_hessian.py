@@ -16,6 +16,8 @@ from jaxprob.objective.program import Inputs, Program, map_tangents, pack
 from jaxprob.tracing.predictors import Cut, Predictor
 from jaxprob.tracing.rows import Axes
 
+_MANY_PAIRS, _FEW_COLUMNS, _CHUNK_ROWS = 10, 128, 256
+
 
 def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs) -> Array:
     """Loss, log-likelihood, gradient and Hessian, packed."""
@@ -93,9 +95,31 @@ def _weighted_products(left: Array, weights: Array, right: Array, symmetric: boo
     pairs = np.triu_indices(shape[0]) if symmetric else tuple(np.indices(shape).reshape(2, -1))
     if len(pairs[0]) == 1:
         return left.T @ (weights[0, 0, :, None] * right)
-    products = jax.lax.map(lambda weight: left.T @ (weight[:, None] * right), weights[pairs])
-    index = np.zeros(shape, int)
-    index[pairs] = np.arange(len(pairs[0]))
-    if symmetric:
-        index = np.maximum(index, index.T)
+    if symmetric and len(pairs[0]) >= _MANY_PAIRS and left.shape[1] <= _FEW_COLUMNS:
+        products = _through_column_pairs(left, weights[pairs])
+    else:
+        products = jax.lax.map(lambda weight: left.T @ (weight[:, None] * right), weights[pairs])
+    index = _triangle_index(shape[0]) if symmetric else np.arange(len(pairs[0])).reshape(shape)
     return products[index].transpose(0, 2, 1, 3).reshape(shape[0] * left.shape[1], -1)
+
+
+def _through_column_pairs(design: Array, weights: Array) -> Array:
+    """design' diag(w) design for each row w of `weights`, as one wide product that uses the symmetry of each."""
+    first, second = np.triu_indices(design.shape[1])
+
+    def in_chunks(by_row: Array) -> Array:
+        padded = jnp.pad(by_row, ((0, 0), (0, -len(design) % _CHUNK_ROWS)))
+        return padded.reshape(len(by_row), -1, _CHUNK_ROWS).transpose(1, 0, 2)
+
+    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (chunk[0][first] * chunk[0][second]) @ chunk[1].T, None
+
+    zeros = jnp.zeros((len(first), len(weights)), design.dtype)
+    return jax.lax.scan(add, zeros, (in_chunks(design.T), in_chunks(weights)))[0].T[:, _triangle_index(design.shape[1])]
+
+
+def _triangle_index(size: int) -> np.ndarray:
+    """For each element of a symmetric matrix, its place in the upper triangle."""
+    index = np.zeros((size, size), int)
+    index[np.triu_indices(size)] = np.arange(size * (size + 1) // 2)
+    return np.maximum(index, index.T)

@@ -73,6 +73,20 @@ def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick
     return executable
 
 
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Ask XLA to compile a loop of plain arithmetic into one CPU function. A hint: the result is the same.
+
+    Otherwise each operation of each iteration is dispatched by itself, which costs more than a tiny step does.
+    """
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    def hinted(*arguments: Any) -> Any:
+        results = jax.jit(lambda *args: function(*args))(*arguments)
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+    return hinted
+
+
 def _compile_quickly(lowered: Any, options: dict[str, Any]) -> Any:
     options = {**options, "xla_backend_optimization_level": 0}
     try:

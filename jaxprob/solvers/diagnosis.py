@@ -105,14 +105,17 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
     reach = max(min(30 * distance, max(0.1, distance)), 0.7 * loss.eps**0.5)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], basis.shape[1]) / np.sqrt(basis.shape[1])
 
-    def whitened_at(move: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def whitened_at(move: np.ndarray, columns: np.ndarray, loss: Loss = loss) -> np.ndarray:
         point = probe.box.clip(np, state.x + move)
         if geometry.refined or columns.shape[1] < basis.shape[1]:
             return restrict(loss, point, columns)[2]
         return np.asarray(columns.T @ np.where(np.outer(*[columns.any(axis=1)] * 2), loss.hessian(point)[2], 0) @ columns)
 
     onward = -slopes / distance if distance else 0
-    is_stable = agrees(whitened_at(basis @ (reach * onward + min(reach / 2, 1e-3) * signs), basis), 2)
+    move = basis @ (reach * onward + min(reach / 2, 1e-3) * signs)
+    if not geometry.refined and (sample := loss.sample()) and agrees(whitened_at(move, basis, sample), 2):
+        return everything
+    is_stable = agrees(whitened_at(move, basis), 2)
     if is_stable and not geometry.refined:
         return everything
 

@@ -16,7 +16,7 @@ from jaxprob.solvers.search import search, settle
 MAX_DENSE = 4000  # parameters for which a Hessian is ever formed: 128 MB, and seconds to factor
 _CHEAP_DENSE = 300  # and for which its eigenvalues cost little at every step
 _FEW_STEPS = 60  # enough for Newton on a convex loss; a larger non-convex one is left to L-BFGS
-_LARGE_DATA_TOL = 1e-7  # each further digit costs a pass over the data
+_LARGE_DATA_TOL = 5e-6  # each further digit costs a pass over the data, and the last step gives many for free
 
 
 def solve(

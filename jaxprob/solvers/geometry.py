@@ -64,10 +64,14 @@ def agrees(whitened: np.ndarray, factor: float) -> bool:
     """Whether a symmetric matrix is within `factor` of the identity in every direction."""
     if not np.isfinite(whitened).all():
         return False
-    if ((whitened - np.eye(len(whitened))) ** 2).sum() < (1 - 1 / factor) ** 2:
+    identity = np.eye(len(whitened))
+    if ((whitened - identity) ** 2).sum() < (1 - 1 / factor) ** 2:
         return True
-    values = np.linalg.eigvalsh(whitened)
-    return bool(values[0] > 1 / factor and values[-1] < factor)
+    try:
+        np.linalg.cholesky(np.stack([whitened - identity / factor, factor * identity - whitened]))
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 class Rebased:

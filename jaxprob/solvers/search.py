@@ -17,7 +17,7 @@ from jaxprob.solvers.protocols import Log, Loss, Outcome
 _ROUNDS = 16
 _REBASES = 4
 _NEARLY = 0.03  # standard errors; a stall this near may be a loss that overflows on its way to a limit
-_POLISHED = 1e-8  # at a looser tolerance, the point is the solver's own
+_POLISHED = 1e-5  # at a looser tolerance, the point is the solver's own
 _SAMPLE_TOL = 1.0  # a sample's own optimum is several standard errors off
 _SAMPLE_STEPS = 100
 _SAMPLE_AGREEMENT = 4.0  # the factor within which a fair sample's Hessian matches the whole's
@@ -29,7 +29,7 @@ def search(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covari
     descent = None if sample is None else _descend_from_sample(loss, sample, box, start, tol, log, covariance)
     if descent is not None and not descent.is_exact:
         state = descent.state
-        return Outcome(state.x, state.value, "converged", state.decrement)
+        return Outcome(state.trial if tol <= _POLISHED else state.x, state.value, "converged", state.decrement)
     return settle(loss, box, start, tol, log, descent)
 
 
@@ -115,7 +115,7 @@ def _polish(loss: Loss, box: Box, state: State, root: np.ndarray, tol: float) ->
     if loss.hessian_cost == 1 and tol < state.rounding < 1e-4:
         jitters = state.rounding * np.random.default_rng(0).standard_normal((32, root.shape[1])) @ root.T
         step = np.mean([move - root @ (restrict(loss, x + move, root)[1]) for move in jitters], axis=0)
-    return box.clip(np, x + step) if np.isfinite(step).all() and loss.hessian_cost == 1 else x
+    return box.clip(np, x + step) if np.isfinite(step).all() else x
 
 
 def _reference(box: Box, state: State, start: np.ndarray, peak: np.ndarray) -> np.ndarray:

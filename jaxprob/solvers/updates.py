@@ -107,12 +107,14 @@ class Loop:
 
     def _steps(self, position: Array, memory: Any, settings: Any, data: Any, box: Box | None, steps: Array) -> Any:
         def body(step: Array, carry: Any) -> Any:
+            def put(record: Array, item: Array) -> Array:
+                return jax.lax.dynamic_update_index_in_dim(record, item, step, 0, allow_negative_indices=False)
+
             position, memory, (total, values, points) = carry
             position, memory, value = self.rule(self.loss, box, position, memory, settings, data, step)
             if self.log.keep_iterates:
-                points = points.at[step].set(position if self.rule is plain_step else to_point(box, position)[0])
-            values = jax.lax.dynamic_update_index_in_dim(values, value, step, 0, allow_negative_indices=False)
-            return position, memory, (total + position, values, points)
+                points = put(points, position if self.rule is plain_step else to_point(box, position)[0])
+            return position, memory, (total + position, put(values, value), points)
 
         points = jnp.zeros((self.length * self.log.keep_iterates, len(position)), position.dtype)
         results = jnp.zeros_like(position), jnp.zeros(self.length, position.dtype), points
