@@ -12,7 +12,9 @@ from benchmarks.single_fits import WORKLOADS
 
 def run_alone(row: str, name: str, arguments: argparse.Namespace) -> dict[str, float] | None:
     # These settings hold OpenBLAS to older kernels, which would slow the NumPy-based peers.
-    environment = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    environment = {
+        key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    }
     environment["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu"}[arguments.device]
     options = [f"--{key}={getattr(arguments, key)}" for key in ("scale", "seed", "seconds")]
     command = [sys.executable, "-m", "benchmarks", row, f"--child={name}", *options]
@@ -32,14 +34,24 @@ def report(row: str, arguments: argparse.Namespace) -> None:
     best = min(result["loss"] for result in results.values())
     counts = {name: result["loss"] - best <= workload.tolerance for name, result in results.items()}
     peers = [result for name, result in results.items() if counts[name] and not name.startswith("jaxprob")]
-    print(f"\n### {row}: {workload.title}\n\nTarget: {workload.target}. {' '.join(workload.notes)}".rstrip(), end="\n\n")
-    print("| | later calls | ratio | first call | ratio | extra memory | loss above best |\n|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        f"\n### {row}: {workload.title}\n\nTarget: {workload.target}. {' '.join(workload.notes)}".rstrip(), end="\n\n"
+    )
+    print(
+        "| | later calls | ratio | first call | ratio | extra memory | loss above best |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
     for name, result in results.items():
         cells = [name]
         for call in ("later", "first"):
             is_compared = peers and counts[name] and name.startswith("jaxprob")
-            cells += [f"{result[call]:.3g} s", f"**{min(p[call] for p in peers) / result[call]:.2f}x**" if is_compared else ""]
-        cells += [f"{result['memory'] / 1e6:.0f} MB", f"{result['loss'] - best:.1g}" + ("" if counts[name] else " (too far)")]
+            cells += [
+                f"{result[call]:.3g} s",
+                f"**{min(p[call] for p in peers) / result[call]:.2f}x**" if is_compared else "",
+            ]
+        cells += [
+            f"{result['memory'] / 1e6:.0f} MB",
+            f"{result['loss'] - best:.1g}" + ("" if counts[name] else " (too far)"),
+        ]
         print("|", " | ".join(cells), "|", flush=True)
 
 
@@ -57,7 +69,9 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(unknown)}")
     for row in arguments.rows or WORKLOADS:
         if arguments.child:
-            print(json.dumps(measure(WORKLOADS[row], arguments.child, arguments.scale, arguments.seed, arguments.seconds)))
+            print(
+                json.dumps(measure(WORKLOADS[row], arguments.child, arguments.scale, arguments.seed, arguments.seconds))
+            )
         else:
             report(row, arguments)
 

@@ -1,4 +1,4 @@
-"""Simulated data. Columns are correlated (AR(1), 0.7); raw units give them scales from 0.1 to 100, and means to match."""
+"""Simulated data. Columns are correlated (AR(1), 0.7); raw units have scales from 0.1 to 100, and means to match."""
 
 import numpy as np
 from scipy.special import expit

@@ -35,7 +35,12 @@ def measure(workload: Workload, name: str, scale: float, seed: int, seconds: flo
     later = [_timed(call)[0]]
     while sum(later) < seconds and len(later) < 200:
         later.append(_timed(call)[0])
-    return {"first": first, "later": float(np.median(later)), "memory": memory.extra, "loss": workload.loss(data, answer)}
+    return {
+        "first": first,
+        "later": float(np.median(later)),
+        "memory": memory.extra,
+        "loss": workload.loss(data, answer),
+    }
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:

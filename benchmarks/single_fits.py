@@ -46,7 +46,9 @@ def with_optimistix(loss, size):
         @jax.jit
         def fit(data):
             solver, start = optimistix.BFGS(1e-9, 1e-9), jax.numpy.zeros(size(data))
-            x = optimistix.minimise(lambda x, data: loss(data, x, jax.numpy), solver, start, data, max_steps=5000, throw=False).value
+            x = optimistix.minimise(
+                lambda x, data: loss(data, x, jax.numpy), solver, start, data, max_steps=5000, throw=False
+            ).value
             return x, jax.numpy.linalg.inv(jax.hessian(lambda x: loss(data, x, jax.numpy))(x))
 
         return lambda: np.asarray(jax.block_until_ready(fit(data))[0])

@@ -5,16 +5,7 @@ from jaxprob.data.classes import Classes
 from jaxprob.errors import FitWarning, InputError
 from jaxprob.estimate import map_estimate, mle_estimate
 from jaxprob.model import Model
-from jaxprob.parameters.specs import (
-    correlation,
-    covariance,
-    interval,
-    ordered,
-    positive,
-    real,
-    simplex,
-    unit_interval,
-)
+from jaxprob.parameters.specs import correlation, covariance, interval, ordered, positive, real, simplex, unit_interval
 from jaxprob.results.fit import Fit
 
 __version__ = "0.1.0"

@@ -82,12 +82,20 @@ def _driver(estimator: str, headline: str) -> Driver:
 
         with runtime.precision(runtime.to_dtype(dtype)), Progress(progress, "steps") as bar:
             problem = Problem(
-                model, data, use_prior=estimator == "MAP", init=init, fixed=fixed, weights=weights, drop_missing=missing == "drop"
+                model,
+                data,
+                use_prior=estimator == "MAP",
+                init=init,
+                fixed=fixed,
+                weights=weights,
+                drop_missing=missing == "drop",
             )
             fit = fit_problem(problem, Options(estimator, solver, starts, seed, cov), bar.update)
 
         if estimator == "MLE" and model.penalised:
-            warnings.warn("mle_estimate ignores the prior, so this fit has no penalty. Use map_estimate.", FitWarning, 2)
+            warnings.warn(
+                "mle_estimate ignores the prior, so this fit has no penalty. Use map_estimate.", FitWarning, 2
+            )
         is_fixed_length = solver is not None and solver.tol is None
         if not is_fixed_length and (not fit.converged or (fit.elements.flags == NOT_IDENTIFIED).any()):
             warnings.warn(fit.message, FitWarning, 2)

@@ -33,7 +33,9 @@ def normal_mean(**more):
 
 
 def normal():
-    return jp.Model(lambda p, data: logpdf.normal(data["y"], p["mean"], p["sd"]), {"mean": jp.real(), "sd": jp.positive()})
+    return jp.Model(
+        lambda p, data: logpdf.normal(data["y"], p["mean"], p["sd"]), {"mean": jp.real(), "sd": jp.positive()}
+    )
 
 
 def probit(d):

@@ -7,7 +7,6 @@ from common import close, design, flat, logistic_data, newton_logistic
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
-from sklearn.linear_model import LogisticRegression
 
 import jaxprob as jp
 from jaxprob import models, priors
@@ -83,9 +82,11 @@ def test_softmax_mle_holds_the_first_class_at_zero(prior):
 def test_softmax_map_frees_the_first_class():
     data = softmax_data()
     fit = jp.map_estimate(models.softmax_regression(prior=priors.Normal(0.5)), data)
-    other = LogisticRegression(C=0.25, solver="newton-cholesky", tol=1e-13).fit(data["X"], data["y"])
-    close(fit.params["w"], other.coef_.T)
-    close(fit.params["b"], other.intercept_ - other.intercept_[0])
+    residuals = np.eye(4)[data["y"]] - special.softmax(data["X"] @ fit.params["w"] + fit.params["b"], axis=1)
+    close(data["X"].T @ residuals, fit.params["w"] / 0.5**2)
+    close(residuals.sum(axis=0), 0)
+    assert (fit.flags["w"] == "").all()
+    assert list(fit.flags["b"]) == ["fixed", "", "", ""]
 
 
 def test_softmax_is_stable_for_huge_logits():

@@ -4,7 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from common import T8, T8_INTERCEPT_ERROR, T8_SLOPE, T8_SLOPE_ERROR, close, design, flat, logistic, logistic_data, newton_logistic, probit
+from common import (
+    T8,
+    T8_INTERCEPT_ERROR,
+    T8_SLOPE,
+    T8_SLOPE_ERROR,
+    close,
+    design,
+    flat,
+    logistic,
+    logistic_data,
+    newton_logistic,
+    probit,
+)
 from jax.scipy.special import gammaln
 from reference import published
 from scipy import optimize, special, stats
@@ -49,7 +61,9 @@ def test_separation_from_a_start_where_the_slope_has_vanished(start):
 @pytest.mark.parametrize("scale", [1.0, 1e3, 1e6])
 def test_a_prior_makes_the_optimum_finite_however_large(scale):
     fit = jp.map_estimate(models.logistic_regression(prior=priors.Normal(scale)), SEPARATED)
-    root = optimize.brentq(lambda w: 4 * special.expit(-2 * w) + 2 * special.expit(-w) - w / scale**2, 0, 99, xtol=1e-14)
+    root = optimize.brentq(
+        lambda w: 4 * special.expit(-2 * w) + 2 * special.expit(-w) - w / scale**2, 0, 99, xtol=1e-14
+    )
     assert abs(fit.params["w"][0] - root) < 1e-9 * fit.stderr["w"][0]
 
 
@@ -117,14 +131,21 @@ def test_a_dummy_trap_and_a_column_of_zeros():
     fit = warned(models.linear_regression(), data, "Not identified")
     proper = jp.mle_estimate(models.linear_regression(), {**data, "X": data["X"][:, :3]})
     assert [*fit.flags["w"], fit.flags["b"]] == ["", *["not_identified"] * 5]
-    close([fit.stderr["w"][0], fit.stderr["sigma"], fit.aic], [proper.stderr["w"][0], proper.stderr["sigma"], proper.aic])
+    close(
+        [fit.stderr["w"][0], fit.stderr["sigma"], fit.aic], [proper.stderr["w"][0], proper.stderr["sigma"], proper.aic]
+    )
 
 
 @pytest.mark.parametrize("spec", [jp.real(init=0.7), jp.positive()])
-@pytest.mark.parametrize("combine", [lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a**2 + b**2, lambda a, b: jnp.exp(a) + b])
+@pytest.mark.parametrize(
+    "combine", [lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a**2 + b**2, lambda a, b: jnp.exp(a) + b]
+)
 def test_a_curved_ridge(spec, combine):
     y = np.array([1.0, 2.5, 3, 5.5])
-    model = jp.Model(lambda p, d: logpdf.normal(d["y"], combine(p["a"], p["b"]), p["sd"]), {"a": spec, "b": spec, "sd": jp.positive()})
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], combine(p["a"], p["b"]), p["sd"]),
+        {"a": spec, "b": spec, "sd": jp.positive()},
+    )
     fit = warned(model, {"y": y}, "Not identified: a, b")
     assert fit.converged
     close([fit.params["sd"], fit.stderr["sd"]], [y.std(), y.std() / np.sqrt(8)])
@@ -142,7 +163,9 @@ def careless_negative_binomial(y, mean, size):
     return gammaln(y + size) - gammaln(size) - gammaln(y + 1) + size * jnp.log(p) + y * jnp.log1p(-p)
 
 
-@pytest.mark.parametrize(("density", "tolerance"), [(logpdf.negative_binomial, 1e-8), (careless_negative_binomial, 1e-5)])
+@pytest.mark.parametrize(
+    ("density", "tolerance"), [(logpdf.negative_binomial, 1e-8), (careless_negative_binomial, 1e-5)]
+)
 @pytest.mark.parametrize("copies", [1, 100])
 def test_a_negative_binomial_that_is_poisson(density, tolerance, copies):
     y = np.tile([2, 3, 2, 3, 2, 3], copies)
@@ -155,7 +178,10 @@ def test_a_negative_binomial_that_is_poisson(density, tolerance, copies):
 
 def test_a_student_t_that_is_normal():
     y = np.linspace(-1, 1, 21)
-    model = jp.Model(lambda p, d: logpdf.student_t(d["y"], p["df"], p["at"], p["sd"]), {"df": jp.positive(), "at": 0.3, "sd": jp.positive()})
+    model = jp.Model(
+        lambda p, d: logpdf.student_t(d["y"], p["df"], p["at"], p["sd"]),
+        {"df": jp.positive(), "at": 0.3, "sd": jp.positive()},
+    )
     fit = jp.mle_estimate(model, {"y": y})
     assert fit.params["df"] == np.inf
     close(flat(fit.params, "at", "sd"), [0, y.std()])
@@ -169,9 +195,13 @@ def test_a_density_with_a_pole_on_the_bound():
     assert warned(models.bernoulli(priors.Beta(2, 0.5)), {"y": [1, 1]}, "p", jp.map_estimate).status == "unbounded"
 
 
-@pytest.mark.parametrize("function", [lambda x: x, lambda x: x**2 + x, jnp.exp, lambda x: jnp.log(x + 2), lambda x: -jnp.exp(-x), jnp.arctan])
+@pytest.mark.parametrize(
+    "function", [lambda x: x, lambda x: x**2 + x, jnp.exp, lambda x: jnp.log(x + 2), lambda x: -jnp.exp(-x), jnp.arctan]
+)
 def test_functions_with_no_maximum(function):
-    fit = warned(jp.Model(lambda p, _: function(p["x"]) - (p["y"] - 1) ** 2, {"x": 0.0, "y": 0.0}), {}, "no finite maximum")
+    fit = warned(
+        jp.Model(lambda p, _: function(p["x"]) - (p["y"] - 1) ** 2, {"x": 0.0, "y": 0.0}), {}, "no finite maximum"
+    )
     assert (fit.status, fit.flags["x"]) == ("unbounded", "unbounded")
 
 
@@ -209,7 +239,9 @@ def test_the_joint_mode_of_a_hierarchy():
 
 
 def test_an_exact_fit_on_the_log_scale():
-    model = jp.Model(lambda p, d: logpdf.normal(d["y"], p["a"] * d["x"], jnp.exp(p["log_sd"])), {"a": 0.0, "log_sd": 0.0})
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], p["a"] * d["x"], jnp.exp(p["log_sd"])), {"a": 0.0, "log_sd": 0.0}
+    )
     fit = warned(model, {"x": [0.1, 0.7, 1.3], "y": [0.03, 0.21, 0.39]}, "log_sd")
     assert fit.status == "unbounded"
     close(fit.params["a"], 0.3, 1e-13)

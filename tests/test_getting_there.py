@@ -3,7 +3,19 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from common import T8, T8_INTERCEPT, T8_INTERCEPT_ERROR, T8_SLOPE, T8_SLOPE_ERROR, close, design, flat, logistic, logistic_rows, normal
+from common import (
+    T8,
+    T8_INTERCEPT,
+    T8_INTERCEPT_ERROR,
+    T8_SLOPE,
+    T8_SLOPE_ERROR,
+    close,
+    design,
+    flat,
+    logistic,
+    logistic_rows,
+    normal,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -55,12 +67,16 @@ def test_units_of_a_column(low, gap):
 
 @pytest.mark.parametrize("scale", [1e-9, 1.0, 1e9])
 def test_rosenbrock(scale):
-    model = jp.Model(lambda p, _: -scale * (100 * (p["y"] - p["x"] ** 2) ** 2 + (1 - p["x"]) ** 2), {"x": -1.2, "y": 1.0})
+    model = jp.Model(
+        lambda p, _: -scale * (100 * (p["y"] - p["x"] ** 2) ** 2 + (1 - p["x"]) ** 2), {"x": -1.2, "y": 1.0}
+    )
     close(flat(jp.mle_estimate(model, {}).params), [1, 1])
 
 
 def coin(**more):
-    return jp.Model(lambda params, data: logpdf.binomial(data["y"], data["n"], params["p"]), {"p": jp.unit_interval()}, **more)
+    return jp.Model(
+        lambda params, data: logpdf.binomial(data["y"], data["n"], params["p"]), {"p": jp.unit_interval()}, **more
+    )
 
 
 @pytest.mark.parametrize(("y", "n"), [(3849, 5_000_000), (6, 9), (1, 10**12), (10**9 - 1, 10**9)])
@@ -109,8 +125,14 @@ def test_a_scale_that_enters_squared(start, y, tau):
 def test_bounded_least_squares(seed):
     x, y, random = design(30, 8, seed)
     y = y + random.normal(size=30)
-    for spec, bounds in ((jp.positive(8), (0, np.inf)), (jp.interval(-0.2, 0.3, 8), (-0.2, 0.3)), (jp.interval(-np.inf, 0.1, 8), (-np.inf, 0.1))):
-        fit = jp.mle_estimate(jp.Model(lambda p, d: logpdf.normal(d["y"], d["X"] @ p["w"]), {"w": spec}), {"X": x, "y": y})
+    for spec, bounds in (
+        (jp.positive(8), (0, np.inf)),
+        (jp.interval(-0.2, 0.3, 8), (-0.2, 0.3)),
+        (jp.interval(-np.inf, 0.1, 8), (-np.inf, 0.1)),
+    ):
+        fit = jp.mle_estimate(
+            jp.Model(lambda p, d: logpdf.normal(d["y"], d["X"] @ p["w"]), {"w": spec}), {"X": x, "y": y}
+        )
         expected = optimize.lsq_linear(x, y, bounds, method="bvls", tol=1e-14).x
         inside = abs(expected[:, None] - bounds).min(axis=1) > 1e-12
         close(fit.params["w"], expected)
@@ -129,7 +151,9 @@ def test_units_of_the_outcome(unit):
 
 def test_gamma_matches_scipy():
     y = stats.gamma.rvs(300, scale=1e4, size=50, random_state=0)
-    model = jp.Model(lambda p, d: logpdf.gamma(d["y"], p["shape"], p["rate"]), {"shape": jp.positive(), "rate": jp.positive()})
+    model = jp.Model(
+        lambda p, d: logpdf.gamma(d["y"], p["shape"], p["rate"]), {"shape": jp.positive(), "rate": jp.positive()}
+    )
     shape, _, scale = stats.gamma.fit(y, floc=0)
     close(flat(jp.mle_estimate(model, {"y": y}).params) / [shape, 1 / scale], 1)
 

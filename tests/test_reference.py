@@ -33,7 +33,9 @@ def test_nist_nonlinear(name):
 def test_nist_linear(name):
     problem = nist("linear", name)
     (certified, deviations), intercept = problem.columns, not name.startswith("NoInt")
-    full = problem.x[:, None] ** np.arange(1 - intercept, len(certified) + 1 - intercept) if problem.x.ndim == 1 else None
+    full = (
+        problem.x[:, None] ** np.arange(1 - intercept, len(certified) + 1 - intercept) if problem.x.ndim == 1 else None
+    )
     full = np.column_stack([np.ones(len(problem.y)), problem.x]) if full is None else full
     is_exact = not deviations.any()
     with warnings.catch_warnings(action="ignore" if is_exact else "error", category=jp.FitWarning):
@@ -85,7 +87,9 @@ def test_insurance():
 
 def test_quine():
     entry, table = published("quine_negbin")
-    x = np.column_stack([table["Eth"] == "N", table["Sex"] == "M", dummies(table["Age"], "F1", "F2", "F3"), table["Lrn"] == "SL"])
+    x = np.column_stack(
+        [table["Eth"] == "N", table["Sex"] == "M", dummies(table["Age"], "F1", "F2", "F3"), table["Lrn"] == "SL"]
+    )
     fit = jp.mle_estimate(models.negative_binomial_regression(), {"X": x, "y": table["Days"]})
     as_printed(flat(fit.params, "b", "w"), entry["coef"], slack=1e-4)  # the entry's caveat
     as_printed(fit.params["size"], entry["theta"])

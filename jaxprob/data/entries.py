@@ -47,7 +47,7 @@ def to_entry(value: Any, what: str) -> Entry:
         return Entry(np.asarray(value.filled(0)), np.ma.getmaskarray(value))
     if is_frame(value):
         return _from_frame(value, what)
-    if hasattr(value, "to_numpy"):
+    if hasattr(value, "to_frame") and hasattr(value, "name"):
         return _from_series(value)
     if hasattr(value, "toarray"):
         if np.prod(value.shape, dtype=float) > MAX_DENSIFIED:
@@ -67,7 +67,7 @@ def _from_series(series: Any) -> Entry:
         return Entry(series.to_numpy())
     import narwhals  # only frames need it
 
-    column = narwhals.from_native(series, series_only=True)
+    column = narwhals.from_native(series.to_series() if hasattr(series, "to_series") else series, series_only=True)
     absent = column.is_null().to_numpy()
     present = np.asarray(column.drop_nulls().to_numpy())
     if present.dtype == object:

@@ -123,7 +123,5 @@ def _negative_binomial_log_kernel(y: Array, log_mean: Array, size: Array) -> Arr
     log1p_ratio = jnp.log1p(factor * power)
     log_size = jnp.where(large, jnp.log(size), 0.0)
     log_q = log_size - jnp.where(large, log_mean, 0.0) - log1p_ratio
-    kernel = jnp.where(
-        large, y * log_size + factor * log_q, times_log(y, log_mean) - log1p_over(power, factor)
-    )
+    kernel = jnp.where(large, y * log_size + factor * log_q, times_log(y, log_mean) - log1p_over(power, factor))
     return kernel - y * log1p_ratio + log_rising_excess(size, y)

@@ -29,9 +29,7 @@ class Support(NamedTuple):
 SUPPORTS: dict[str, Support] = {
     "binary": Support("0 or 1", lambda v: (v == 0) | (v == 1)),
     # `v % 1` would be a slow library call in XLA, and warns about infinity in NumPy.
-    "count": Support(
-        "a count (0, 1, 2, ...)", lambda v: (v >= 0) & (v < math.inf) & ((v * 1.0).round() == v)
-    ),
+    "count": Support("a count (0, 1, 2, ...)", lambda v: (v >= 0) & (v < math.inf) & ((v * 1.0).round() == v)),
     "non_negative": Support("a finite number that is 0 or more", lambda v: (v >= 0) & (v < math.inf)),
     "positive": Support("a finite number above 0", lambda v: (v > 0) & (v < math.inf)),
     "real": Support("a finite number", lambda v: abs(v) < math.inf),

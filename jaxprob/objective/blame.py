@@ -26,7 +26,9 @@ def explain_start(problem: Problem, x: np.ndarray) -> str:
         if node.name == "name" and node.params["name"].startswith(MARK_PREFIX) and node.inputs[0] in from_data
     ]
     # Terms of the data alone, such as log(y!), at the point where they join the parameters.
-    joining = [node.inputs for node in graph.nodes if node.name in ("add", "sub", "mul") and node.outputs[0] not in from_data]
+    joining = [
+        node.inputs for node in graph.nodes if node.name in ("add", "sub", "mul") and node.outputs[0] not in from_data
+    ]
     terms = [slot for slot in (*sum(joining, ()), *graph.outputs) if slot in from_data and graph.is_float(slot)]
     excluding = [
         node.inputs
@@ -42,7 +44,8 @@ def explain_start(problem: Problem, x: np.ndarray) -> str:
             chosen, *values = graph.evaluate(known, [test, *cases])
             is_constant = [slot not in graph.downstream(traced.leaves) for slot in cases]
             faults.append(
-                sum((chosen == i) & ~jnp.isfinite(v) & is_constant[i] for i, v in enumerate(values)) > jnp.zeros((), int)
+                sum((chosen == i) & ~jnp.isfinite(v) & is_constant[i] for i, v in enumerate(values))
+                > jnp.zeros((), int)
             )
         return graph.evaluate(known)[0], program.penalty(point, inputs), faults
 
@@ -51,8 +54,13 @@ def explain_start(problem: Problem, x: np.ndarray) -> str:
     bad = ~np.isfinite(np.asarray(values)).ravel()
     if problem.weights is not None:
         bad &= problem.weights > 0
-    causes: list[tuple[Slot, str]] = [(slot, f"where the likelihood needs {support.description}") for slot, support in marks]
-    causes += [(slot, "which the likelihood rules out whatever the parameters") for slot in (*terms, *(s[0] for s in excluding))]
+    causes: list[tuple[Slot, str]] = [
+        (slot, f"where the likelihood needs {support.description}") for slot, support in marks
+    ]
+    causes += [
+        (slot, "which the likelihood rules out whatever the parameters")
+        for slot in (*terms, *(s[0] for s in excluding))
+    ]
     for (slot, cause), fault in zip(causes, faults, strict=True):
         _refuse(problem, slot, cause, np.atleast_1d(np.asarray(fault)), bad)
     if bad.any():
@@ -65,7 +73,7 @@ def explain_start(problem: Problem, x: np.ndarray) -> str:
 
 
 def _refuse(problem: Problem, slot: Slot, cause: str, fault: np.ndarray, bad: np.ndarray) -> None:
-    by_row = fault.reshape(len(fault), -1).any(axis=1)
+    by_row = np.asarray(fault.reshape(len(fault), -1).any(axis=1))
     rows = np.flatnonzero(by_row & (bad if len(bad) == len(by_row) else bad.any()))
     if not rows.size:
         return
@@ -74,7 +82,9 @@ def _refuse(problem: Problem, slot: Slot, cause: str, fault: np.ndarray, bad: np
     aligned = [name for name in names if table[name].shape[:1] == by_row.shape]
 
     def shown(name: str) -> Any:
-        return np.array2string(np.asarray(table[name][row] if name in aligned else table[name]), threshold=8).rstrip(".")
+        return np.array2string(np.asarray(table[name][row] if name in aligned else table[name]), threshold=8).rstrip(
+            "."
+        )
 
     where = f" in row {table.row_number(aligned[0], row)}" if aligned else ""
     others = f" ({rows.size:,} rows are like it)" if rows.size > 1 else ""

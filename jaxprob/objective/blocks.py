@@ -39,7 +39,9 @@ class Objective:
     ) -> None:
         """`columns` and `weights` replace the problem's rows."""
         self.problem, self.axes = problem, axes
-        self.program = problem.program if likelihood is problem.likelihood else Program(problem.layout, likelihood, problem.prior)
+        self.program = (
+            problem.program if likelihood is problem.likelihood else Program(problem.layout, likelihood, problem.prior)
+        )
         self.size, self.eps = problem.layout.size, float(np.finfo(problem.dtype).eps)
         self.columns = columns or {name: problem.table[name] for name in problem.row_entries}
         self.weights = problem.weights if columns is None else weights
@@ -146,7 +148,7 @@ class Objective:
         # A short block at either end overlaps its neighbour, with weight 0 there.
         first = min(span.start, self.rows - self.block_rows)
         rows = slice(first, first + self.block_rows)
-        weights = self._ones if self.weights is None else to_working(self.weights[rows])
+        weights: Any = self._ones if self.weights is None else to_working(self.weights[rows])
         if len(span) < self.block_rows:
             numbers = np.arange(first, rows.stop)
             weights = weights * ((numbers >= span.start) & (numbers < span.stop))
@@ -161,12 +163,22 @@ class Objective:
             block = self._resident[span] = place(block)
         return block
 
-    def _run(self, name: str, kernel: Callable[..., Any], x: np.ndarray, *more: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def _run(
+        self, name: str, kernel: Callable[..., Any], x: np.ndarray, *more: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
         """Value, gradient and whatever rows of curvature the kernel returns, summed over the blocks."""
         point, key = x.astype(self.problem.dtype), (name, *(array.shape for array in more))
         if key not in self._kernels:
             quick = not self.is_blocked and self._is_tiny
-            self._kernels[key] = runtime.compiled((name, self.program.key), kernel, point, *more, self._block(self._spans[0]), quick=quick, unfused=name == "basis")
+            self._kernels[key] = runtime.compiled(
+                (name, self.program.key),
+                kernel,
+                point,
+                *more,
+                self._block(self._spans[0]),
+                quick=quick,
+                unfused=name == "basis",
+            )
         executable = self._kernels[key]
 
         def run(spans: Sequence[range]) -> np.ndarray:
@@ -175,7 +187,11 @@ class Objective:
                 total += np.asarray(executable(point, *more, self._block(span)))
             return total
 
-        total = np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype)) if self.is_blocked else run(self._spans)
+        total = (
+            np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype))
+            if self.is_blocked
+            else run(self._spans)
+        )
         if self.problem.unscanned and not np.isfinite(total).all():
             self.problem.scan()
         self._last = x.copy(), total[: 2 + self.size].copy()
@@ -204,4 +220,6 @@ def place(inputs: Inputs) -> Inputs:
 
 def take_rows(values: Any, rows: np.ndarray) -> Any:
     is_contiguous = isinstance(values, np.ndarray) and values.flags.c_contiguous
-    return values.take(rows, axis=0) if is_contiguous else values[rows]  # take is faster, but copies other layouts whole
+    return (
+        values.take(rows, axis=0) if is_contiguous else values[rows]
+    )  # take is faster, but copies other layouts whole

@@ -17,20 +17,28 @@ from jaxprob.parameters.structure import Structure
 from jaxprob.tracing.trace import trace
 
 
-def evaluate(function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[np.ndarray], data: Any) -> Any:
+def evaluate(
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[np.ndarray], data: Any
+) -> Any:
     """`function(params, data)` as NumPy, with the data checked as it is for a fit."""
     table = Table(data)
     traced = trace(function, what, structure, table)
     require_finite(table, traced.entries)
     require_indices_in_range(traced, table, lambda: leaves)
-    arguments = list(map(to_working, leaves)), [to_working(table[name]) for name in traced.entries], constants_of(traced)
+    arguments = (
+        list(map(to_working, leaves)),
+        [to_working(table[name]) for name in traced.entries],
+        constants_of(traced),
+    )
     run = runtime.compiled(("call", traced.key), lambda *a: traced.graph.evaluate(traced.known(*a)), *arguments)
     return traced.tree.unflatten([np.array(result) for result in run(*arguments)])
 
 
 def linearise(function: Callable[[Any], Any], structure: Structure, leaves: Sequence[np.ndarray]) -> tuple[Any, Any]:
     """`function(params)` as NumPy, and its Jacobian, whose last axis runs over all elements."""
-    traced = trace(lambda params, _: jax.tree.map(lambda v: jnp.asarray(v, float), function(params)), "fn", structure, Table({}))
+    traced = trace(
+        lambda params, _: jax.tree.map(lambda v: jnp.asarray(v, float), function(params)), "fn", structure, Table({})
+    )
 
     def both(leaves: list[Array], constants: tuple[Any, ...]) -> tuple[list[Array], list[Array]]:
         def call(point: list[Array]) -> list[Array]:

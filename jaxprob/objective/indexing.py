@@ -28,7 +28,9 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
         return
     given = [*traced.entries.values(), *graph.constants]
     from_data = graph.downstream(given) - graph.downstream(traced.leaves)
-    lookups = [node for node in lookups if not from_data.isdisjoint(_index_slots(node))]
+    lookups = [
+        node for node in lookups if not from_data.isdisjoint(_index_slots(node)) and not _clips_on_purpose(graph, node)
+    ]
     integers = {slot for slot in from_data if graph.avals[slot].dtype.kind in "iu"}
     loops = [
         node
@@ -43,8 +45,12 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
 
 
 def _is_lookup(node: Node) -> bool:
-    is_lookup = node.name in ("gather", "dynamic_slice") or node.name.startswith("scatter")
-    return is_lookup and node.params.get("mode") != GatherScatterMode.CLIP  # clipping was asked for
+    return node.name in ("gather", "dynamic_slice") or node.name.startswith("scatter")
+
+
+def _clips_on_purpose(graph: Graph, node: Node) -> bool:
+    """As `jnp.take(mode="clip")` does. Plain indexing under `vmap` clips too, but wraps negative indices first."""
+    return node.params.get("mode") == GatherScatterMode.CLIP and not _wrappings(graph, _index_slots(node))
 
 
 def _index_slots(node: Node) -> tuple[Slot, ...]:
@@ -79,7 +85,11 @@ def _outside(traced: Trace, node: Node, known: dict[Slot, Any]) -> tuple[Array, 
     """Which indices are out of range, and all the indices; the last axis runs over the indexed dimensions."""
     graph = traced.graph
     # JAX wraps negative indices, but a negative code in the data is a mistake, or pandas' mark for missing.
-    unwrapped = {wrapped: known[source] for wrapped, source in _wrapped_entries(traced, _index_slots(node))}
+    unwrapped = {
+        wrapped: known[source]
+        for wrapped, source in _wrappings(graph, _index_slots(node))
+        if source in traced.entries.values()
+    }
     values = graph.evaluate(known | unwrapped, _index_slots(node))
     indices = jnp.stack(values) if node.name == "dynamic_slice" else values[0]
     return (indices < 0) | (indices >= _index_counts(graph, node)), indices
@@ -96,16 +106,15 @@ def _index_counts(graph: Graph, node: Node) -> np.ndarray:
     return counts[list(numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims)]
 
 
-def _wrapped_entries(traced: Trace, slots: Sequence[Slot]) -> list[tuple[Slot, Slot]]:
-    """(result, entry) for each `where(i < 0, i + size, i)` that makes these indices straight from an entry."""
+def _wrappings(graph: Graph, slots: Sequence[Slot]) -> list[tuple[Slot, Slot]]:
+    """(result, i) for each `where(i < 0, i + size, i)` that makes these indices."""
     pairs = []
-    for node in filter(None, map(traced.graph.producers.get, slots)):
-        if node.name == "select_n" and node.inputs[1] in traced.entries.values():
-            test = traced.graph.producers.get(node.inputs[0])
-            if test and test.name == "lt" and test.inputs[0] == node.inputs[1]:
-                pairs.append((node.outputs[0], node.inputs[1]))
+    for node in filter(None, map(graph.producers.get, slots)):
+        test = graph.producers.get(node.inputs[0]) if node.name == "select_n" else None
+        if test and test.name == "lt" and test.inputs[0] == node.inputs[1]:
+            pairs.append((node.outputs[0], node.inputs[1]))
         elif node.name in _RESHAPING:
-            pairs += _wrapped_entries(traced, node.inputs)
+            pairs += _wrappings(graph, node.inputs)
     return pairs
 
 
@@ -135,8 +144,8 @@ def _describe(traced: Trace, table: Table, node: Node, outside: np.ndarray, indi
     if len(names) == 1 and table[names[0]].shape[:1] == outside.shape[:1] and outside.ndim > 1:
         source += f", in row {table.row_number(names[0], int(at[0]))},"
     return (
-        f"{source} gives the index {indices[at]}, which is out of range for an axis of length {count}. Indices must run "
-        f"from 0 to {count - 1}: np.unique(ids, return_inverse=True)[1] codes any ids that way."
+        f"{source} gives the index {indices[at]}, which is out of range for an axis of length {count}. Indices must "
+        f"run from 0 to {count - 1}: np.unique(ids, return_inverse=True)[1] codes any ids that way."
     )
 
 

@@ -116,8 +116,8 @@ class Problem:
         except DependentRows as reason:
             raise InputError(
                 f"{feature} would be wrong if rows depend on each other, and this log_likelihood could not be shown to "
-                f"keep them independent: {reason}. If it returns one value per row, and each depends on that row alone, "
-                "pass independent_rows=True to Model."
+                f"keep them independent: {reason}. If it returns one value per row, and each depends on that row "
+                f"alone, pass independent_rows=True to Model."
             ) from None
 
     def inputs(self, likelihood: Trace, entries: Iterable[Any], weights: Any, share: float = 1.0) -> Inputs:
@@ -158,7 +158,7 @@ class Problem:
         with contextlib.suppress(InputError):
             self._keep(np.asarray(self.weights) > 0)
             self._trace(drop_missing)
-            if self.rows == np.size(self.weights) and any(map(self.table.has_dropped, self.likelihood.entries)):
+            if self.rows == len(np.asarray(self.weights)) and any(map(self.table.has_dropped, self.likelihood.entries)):
                 return True
         self.table, self.weights, self.dropped = everything
         return False
@@ -212,7 +212,10 @@ class Problem:
 
     def _require_rows(self, names: Iterable[str]) -> dict[str, int]:
         lengths = self.table.lengths(names)
-        if lengths and 0 in (max(lengths.values()), lengths.get(self.model.classes.entry if self.model.classes else "")):
+        if lengths and 0 in (
+            max(lengths.values()),
+            lengths.get(self.model.classes.entry if self.model.classes else ""),
+        ):
             raise InputError(f"data[{min(lengths, key=lengths.__getitem__)!r}] has no rows.")
         return lengths
 

@@ -1,9 +1,9 @@
 """The loss as a pure JAX function of the coordinates, and its derivatives."""
 
+import functools
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Program:
     def __init__(self, layout: Layout, likelihood: Trace, prior: Trace | None) -> None:
         self.layout, self.likelihood, self.prior = layout, likelihood, prior
 
-    @cached_property
+    @functools.cached_property
     def key(self) -> Hashable:
         return self.layout.key, self.likelihood.key, self.prior and self.prior.key
 
@@ -50,7 +50,7 @@ class Program:
         places = zip(self.likelihood.leaves, self.layout.places, strict=True)
         return [slot for slot, place in places if place.held is not None]
 
-    @cached_property
+    @functools.cached_property
     def largest_value(self) -> int:
         """Elements in the largest array that depends on the parameters."""
         graph = self.likelihood.graph
@@ -78,7 +78,7 @@ class Program:
         log_likelihood = self.log_likelihood(self.known(x, inputs), inputs.weights)
         return self.penalty(x, inputs) - log_likelihood, log_likelihood
 
-    @cached_property
+    @functools.cached_property
     def operations(self) -> set[str]:
         """The names of the operations in the likelihood and the prior, at any depth."""
         return {node.name for trace in (self.likelihood, self.prior) if trace for node in trace.graph.walk()}
@@ -98,10 +98,11 @@ class Program:
 
     def differentiate(self, function: Callable[[Any], tuple[Array, Any]], at: Any) -> Derivatives:
         """First and second derivatives of a function that returns (value, extra)."""
+        first: Any = functools.partial(self.gradient, function)
         if "custom_vjp_call" in self.operations:  # which forward mode cannot pass through
-            gradient, pull, (value, extra) = jax.vjp(lambda p: self.gradient(function, p), at, has_aux=True)
+            gradient, pull, (value, extra) = cast(Any, jax.vjp)(first, at, has_aux=True)
             return Derivatives(value, extra, gradient, lambda tangent: pull(tangent)[0])
-        gradient, product, (value, extra) = jax.linearize(lambda p: self.gradient(function, p), at, has_aux=True)
+        gradient, product, (value, extra) = jax.linearize(first, at, has_aux=True)
         return Derivatives(value, extra, gradient, product)
 
     def gradient_kernel(self, x: Array, inputs: Inputs) -> Array:

@@ -49,7 +49,9 @@ def on_cpu() -> bool:
     return bool(default_device().platform == "cpu")
 
 
-def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False, unfused: bool = False) -> Any:
+def compiled(
+    key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False, unfused: bool = False
+) -> Any:
     """`function` compiled for arguments like these. `key` must cover all that it reads besides them.
 
     Only the executable is kept: a cached jaxpr would keep the user's arrays alive. `quick` says that the
@@ -64,7 +66,7 @@ def compiled(key: Hashable, function: Callable[..., Any], *arguments: Any, quick
             _executables.move_to_end(key)
             return executable
     lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
-    options = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
     executable = _compile_quickly(lowered, options) if quick and on_cpu() else lowered.compile(options)
     with _lock:
         _executables[key] = executable

@@ -132,7 +132,7 @@ class Ordered(Domain):
         ceilings = self._ceilings(held)
         u = np.diff(value, prepend=0.0)
         for j in np.flatnonzero(~held & (ceilings >= 0)):
-            room = value[ceilings[j]] - value[max(j - 1, 0)]
+            room = value[ceilings[j]] - value[max(int(j) - 1, 0)]
             u[j] = room if j == 0 else u[j] / room if room > 0 else 0.0
         return np.where(held, value, u)
 

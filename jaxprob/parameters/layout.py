@@ -27,11 +27,7 @@ class Layout:
     """
 
     def __init__(
-        self,
-        structure: Structure,
-        init: Mapping[str, Any],
-        fixed: Mapping[str, Any],
-        identified: Collection[int] = (),
+        self, structure: Structure, init: Mapping[str, Any], fixed: Mapping[str, Any], identified: Collection[int] = ()
     ) -> None:
         """`identified` lists the leaves that the prior in use reads."""
         self.structure = structure
@@ -57,10 +53,10 @@ class Layout:
         self.pinned = np.zeros(size, bool)
         self.unchosen = np.zeros(size, bool)  # coordinates whose start nobody chose
         named = {i for key in init for i, _, _ in structure.assign(key, init[key], "init")}
-        for i, (leaf, span, mask) in enumerate(self.places):
-            if mask is not None:
-                self.pinned[span] = mask
-                self.unchosen[span] = ~mask & (not leaf.spec.has_init and i not in named)
+        for i, (leaf, span, held) in enumerate(self.places):
+            if held is not None:
+                self.pinned[span] = held
+                self.unchosen[span] = ~held & (not leaf.spec.has_init and i not in named)
         self.start, self.held = np.concatenate(start), np.concatenate(held_values)
         self.lower, self.upper = np.concatenate(lower), np.concatenate(upper)
         self.variables = [place for place in self.places if place.held is not None]

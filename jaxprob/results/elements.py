@@ -62,7 +62,9 @@ def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, cov
     at_bound = nothing if outcome.at_bound is None else outcome.at_bound
     unbounded = nothing if outcome.unbounded is None else outcome.unbounded
     # The loss was evaluated a hair inside each bound, or as far out as it could be; the estimate is the bound.
-    exact = np.where(at_bound & box.bounded, np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling), x)
+    exact = np.where(
+        at_bound & box.bounded, np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling), x
+    )
     values = layout.to_elements(np.where(layout.pinned, layout.start, exact))
     if np.isnan(values).any():  # infinity within a matrix or a simplex
         values = np.where(np.isnan(values), layout.to_elements(x), values)

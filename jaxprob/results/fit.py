@@ -96,7 +96,9 @@ class Fit:
     def bic(self) -> float:
         return float(np.log(self.n_obs or np.nan)) * self.n_params - 2 * self.log_likelihood
 
-    def confint(self, level: float = 0.95, method: str = "wald", names: str | Sequence[str] | None = None) -> dict[str, Any]:
+    def confint(
+        self, level: float = 0.95, method: str = "wald", names: str | Sequence[str] | None = None
+    ) -> dict[str, Any]:
         """Intervals, as arrays with a last axis of (lower, upper). `names` may hold names or element labels."""
         require_choice("method", method, ("wald",))
         ends = self.elements.wald(normal_quantile(level))

@@ -20,8 +20,8 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
             text = f"Converged in {taken}."
         case "non_finite", "diverged":
             text = (
-                f"The iterates stopped being finite within {taken}, so the start is returned. Lower step_size, or leave "
-                "it as None."
+                f"The iterates stopped being finite within {taken}, so the start is returned. Lower step_size, or "
+                f"leave it as None."
             )
         case "non_finite", _:
             text = (
@@ -30,9 +30,9 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
             )
         case "unbounded", "collapsed":
             text = (
-                f"There is no finite maximum: the model fits some rows exactly, and the likelihood grows without limit as "
-                f"{named(UNBOUNDED)} shrinks their spread to zero. If the data are exact, the other estimates stand. "
-                "Otherwise add a prior or a lower bound, or try other starts."
+                f"There is no finite maximum: the model fits some rows exactly, and the likelihood grows without "
+                f"limit as {named(UNBOUNDED)} shrinks their spread to zero. If the data are exact, the other "
+                f"estimates stand. Otherwise add a prior or a lower bound, or try other starts."
             )
         case "unbounded", _:
             text = (
@@ -53,8 +53,8 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
         text += f" On a bound, so with no standard error: {named(AT_BOUND)}."
     if (elements.flags == NOT_IDENTIFIED).any():
         text += (
-            f" Not identified: {named(NOT_IDENTIFIED)}. The fit barely changes along some combination of these; hold one "
-            "with fixed=, drop a redundant column, or add a prior."
+            f" Not identified: {named(NOT_IDENTIFIED)}. The fit barely changes along some combination of these; hold "
+            f"one with fixed=, drop a redundant column, or add a prior."
         )
     if outcome.status == "converged" and len(outcome.x) > MAX_DENSE:
         text += f" Standard errors need a dense Hessian, which is not formed beyond {MAX_DENSE:,} parameters."

@@ -29,13 +29,21 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
     measures += [f"AIC {fit.aic:.2f}"] + ([f"BIC {fit.bic:.2f}"] if fit.n_obs else [])
 
     # A test against 0 means nothing for a scale or a probability.
-    tested = np.concatenate([np.zeros(0, bool), *(np.full(leaf.spec.init.size, _spans_zero(leaf)) for leaf in fit.structure.leaves)])
-    stderr, ends, pvalues, size = elements.stderr, elements.wald(reach), elements.pvalues, len(elements.values)
+    tested = np.concatenate(
+        [np.zeros(0, bool), *(np.full(leaf.spec.init.size, _spans_zero(leaf)) for leaf in fit.structure.leaves)]
+    )
+    stderr, ends, pvalues, size = (elements.stderr, elements.wald(reach), elements.pvalues, len(elements.values))
     rows = [["", "estimate", "std. error", f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%", "p-value", ""]]
     for i in range(size) if size <= _MOST_ROWS else [*range(_MOST_ROWS // 2), *range(size - 10, size)]:
-        numbers = [number(stderr[i], 4), *(number(end, 4) for end in ends[i])] if elements.flags[i] == NONE else [""] * 3
-        pvalue = "" if not tested[i] or np.isnan(pvalues[i]) else "<0.0001" if pvalues[i] < 1e-4 else f"{pvalues[i]:.4f}"
-        rows.append([fit.structure.labels[i], number(elements.values[i], 6), *numbers, pvalue, FLAGS[elements.flags[i]]])
+        numbers = (
+            [number(stderr[i], 4), *(number(end, 4) for end in ends[i])] if elements.flags[i] == NONE else [""] * 3
+        )
+        pvalue = (
+            "" if not tested[i] or np.isnan(pvalues[i]) else "<0.0001" if pvalues[i] < 1e-4 else f"{pvalues[i]:.4f}"
+        )
+        rows.append(
+            [fit.structure.labels[i], number(elements.values[i], 6), *numbers, pvalue, FLAGS[elements.flags[i]]]
+        )
     if size > _MOST_ROWS:
         rows.insert(_MOST_ROWS // 2 + 1, [f"... {size - _MOST_ROWS // 2 - 10:,} more", *[""] * 6])
 
@@ -43,9 +51,16 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
     if fit.classes is not None:
         labels = [repr(label) for label in fit.classes.tolist()]
         is_binary = fit.model.classes.count == 2
-        notes.append(f"The positive class is {labels[1]}, against {labels[0]}." if is_binary else f"Classes: {name_some(labels, 20)}.")
+        notes.append(
+            f"The positive class is {labels[1]}, against {labels[0]}."
+            if is_binary
+            else f"Classes: {name_some(labels, 20)}."
+        )
     if len(fit.dropped):
-        notes.append(f"Dropped {len(fit.dropped):,} row{'s' * (len(fit.dropped) > 1)} with missing values: {name_some(fit.dropped)}.")
+        notes.append(
+            f"Dropped {len(fit.dropped):,} row{'s' * (len(fit.dropped) > 1)} with missing values: "
+            f"{name_some(fit.dropped)}."
+        )
     if fit.estimator == "MAP" and (elements.flags != FIXED).any() and elements.root is not None:
         notes.append("Standard errors are from the curvature of the posterior at its mode.")
     notes += fit.model.notes(fit) if fit.model.notes else []
@@ -54,7 +69,9 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
 
 
 def number(value: float, digits: int) -> str:
-    return "" if np.isnan(value) else f"{value:.{digits}g}" if abs(value) < 10**digits else f"{value:.{max(digits, 7)}g}"
+    return (
+        "" if np.isnan(value) else f"{value:.{digits}g}" if abs(value) < 10**digits else f"{value:.{max(digits, 7)}g}"
+    )
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:

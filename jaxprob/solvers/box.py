@@ -26,7 +26,10 @@ class Box(NamedTuple):
                 inside = np.nextafter(bound.astype(dtype), np.array(other, dtype))
                 inner[finite] = np.where(bound == 0, np.sign(other) / far, inside)[finite]
         if dtype != np.float64:  # a real coordinate may be as large as the data
-            lower, upper = np.where(lower == -far, -1e30, lower), np.where((upper == far) & (floor == -np.inf), 1e30, upper)
+            lower, upper = (
+                np.where(lower == -far, -1e30, lower),
+                np.where((upper == far) & (floor == -np.inf), 1e30, upper),
+            )
         return cls(floor, ceiling, lower, upper)
 
     def hold(self, mask: np.ndarray, x: np.ndarray) -> "Box":
@@ -63,7 +66,7 @@ class Box(NamedTuple):
         gradient = gradient * slope
         hessian = hessian * (slope[:, None] * slope) + xp.diag(gradient * bend)
         # A scale that is far too large has a slope on the log scale, but no curvature to size the step.
-        return gradient, hessian, xp.sqrt(xp.maximum(abs(xp.diagonal(hessian)), xp.where(curved, abs(gradient), 0.0)))
+        return (gradient, hessian, xp.sqrt(xp.maximum(abs(xp.diagonal(hessian)), xp.where(curved, abs(gradient), 0.0))))
 
     def move(self, xp: Any, x: Array, step: Array, curved: Array) -> Array:
         """Step from `x`; in the marked coordinates, on the log scale of one bound or the logit scale of two."""

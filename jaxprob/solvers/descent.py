@@ -82,7 +82,9 @@ def descend(
 
     if state.exit == Exit.RUNNING:
         state = state._replace(exit=Exit.OUT_OF_STEPS)
-    return Descent(state, peak, last_step, witness if witness_distance > 100 * state.decrement else None, drift <= _NEAR)
+    return Descent(
+        state, peak, last_step, witness if witness_distance > 100 * state.decrement else None, drift <= _NEAR
+    )
 
 
 def _bfgs(state: State, gradient: np.ndarray) -> np.ndarray:
@@ -91,4 +93,6 @@ def _bfgs(state: State, gradient: np.ndarray) -> np.ndarray:
     expected = state.hessian @ step
     if not step @ change > 1e-3 * (step @ expected) > 0:
         return np.asarray(state.hessian)
-    return np.asarray(state.hessian + np.outer(change, change / (step @ change)) - np.outer(expected, expected / (step @ expected)))
+    return np.asarray(
+        state.hessian + np.outer(change, change / (step @ change)) - np.outer(expected, expected / (step @ expected))
+    )

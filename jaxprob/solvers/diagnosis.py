@@ -109,7 +109,8 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
         point = probe.box.clip(np, state.x + move)
         if geometry.refined or columns.shape[1] < basis.shape[1]:
             return restrict(loss, point, columns)[2]
-        return np.asarray(columns.T @ np.where(np.outer(*[columns.any(axis=1)] * 2), loss.hessian(point)[2], 0) @ columns)
+        moved = np.flatnonzero(columns.any(axis=1))
+        return np.asarray(columns[moved].T @ loss.hessian(point)[2][np.ix_(moved, moved)] @ columns[moved])
 
     onward = -slopes / distance if distance else 0
     move = basis @ (reach * onward + min(reach / 2, 1e-3) * signs)
@@ -133,7 +134,9 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
         is_firm[i] = is_stable or agrees(whitened_at(onward + across, basis[:, [i]]), 2)
         # Rounding within a row's own derivatives can pass for a steady curvature, but the loss does not follow it.
         if is_firm[i] and np.linalg.norm(basis[:, i] * own) > loss.eps**-0.3:
-            is_firm[i] = not any(probe.rise(state.x + side * basis[:, i]) < 0.1 for side in (1, -1) if is_inside(side * basis[:, i]))
+            is_firm[i] = not any(
+                probe.rise(state.x + side * basis[:, i]) < 0.1 for side in (1, -1) if is_inside(side * basis[:, i])
+            )
         if not is_firm[i] and np.count_nonzero(weak[i:] & ~is_firm[i:]) >= 3 * _MOST_LADDERS:
             break  # the rest are weaker still
     return basis[:, is_firm], basis[:, ~is_firm]

@@ -37,7 +37,11 @@ def solve(
     name = type(solver or Newton()).__name__
     if box.held.all():
         value = loss.gradient(start)[0]
-        return Outcome(start, value, "converged" if np.isfinite(value) else "non_finite", 0.0, np.zeros((loss.size, 0))), log, name
+        return (
+            Outcome(start, value, "converged" if np.isfinite(value) else "non_finite", 0.0, np.zeros((loss.size, 0))),
+            log,
+            name,
+        )
 
     if solver is None:
         tol = _LARGE_DATA_TOL if loss.hessian_cost > 2 else Newton.tol or 0
@@ -55,7 +59,9 @@ def solve(
     tol = solver.tol or type(solver).tol or 0  # a run of fixed length is judged by the default
     if isinstance(solver, Newton):
         if loss.size > MAX_DENSE:
-            raise InputError(f"Newton forms a dense Hessian, for at most {MAX_DENSE:,} parameters, not {loss.size:,}. Use LBFGS.")
+            raise InputError(
+                f"Newton forms a dense Hessian, for at most {MAX_DENSE:,} parameters, not {loss.size:,}. Use LBFGS."
+            )
         if solver.tol is not None:
             return search(loss, box, start, tol, log, covariance), log, name
         descent = descend(loss, box, settings_for(loss, box, tol, start=start), start, log, endless=True)
@@ -74,10 +80,12 @@ def solve(
         log.max_steps = steps_for(solver, batches)
         x = run_first_order(solver, loss, batches, box, start, seed, log)
     else:
-        raise InputError(f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(...), not {solver!r:.80}.")
-    outcome = None if x is None else _finish(loss, box, start, x, tol, log)
-    if outcome is None or outcome.status == "non_finite":
-        outcome = Outcome(start, value, "non_finite", np.nan, cause="diverged")
+        raise InputError(
+            f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(...), not {solver!r:.80}."
+        )
+    outcome = Outcome(start, value, "non_finite", np.nan, cause="diverged")
+    if x is not None and (finished := _finish(loss, box, start, x, tol, log)).status != "non_finite":
+        outcome = finished
     return outcome, log, name
 
 

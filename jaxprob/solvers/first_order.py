@@ -87,7 +87,14 @@ def _is_finite(box: Box, x: np.ndarray) -> bool:
 
 
 def _run_anchored(
-    loss: Loss, batches: Minibatches, box: Box, start: np.ndarray, tol: float | None, average: bool, draw: Draw, log: Log
+    loss: Loss,
+    batches: Minibatches,
+    box: Box,
+    start: np.ndarray,
+    tol: float | None,
+    average: bool,
+    draw: Draw,
+    log: Log,
 ) -> np.ndarray:
     """Short rounds in a metric that is measured afresh for each. A round that raises the loss is undone."""
     # A minibatch's curvature exceeds the mean's by about (parameters / rows), times a margin for heavy tails.

@@ -59,7 +59,7 @@ def tell(be: Backend, state: State, value: Array, gradient: Array, eps: float) -
     share = be.select(near > 0, 0.5, be.select(xp.isfinite(share), xp.clip(share, 0.02, 0.5), 0.1))
     following = be.select(xp.isfinite(far), near + share * (far - near), 4 * distance)
     searching = state._replace(distance=following, near=near, far=far, tries=state.tries + 1)
-    return be.select(fell & flattened, be.when(fell & flattened, step_there, state), searching)  # type: ignore[no-any-return]
+    return be.select(fell & flattened, be.when(fell & flattened, step_there, state), searching)
 
 
 def _direction(be: Backend, pairs: tuple[tuple[Array, Array, Array], ...], gradient: Array) -> Array:

@@ -71,7 +71,9 @@ def run_lbfgs(loss: Loss, box: Box, start: np.ndarray, tol: float | None, memory
     return x
 
 
-def newton_step(loss: Loss, x: np.ndarray, gradient: np.ndarray, free: np.ndarray, most: int = _MOST_PRODUCTS) -> Solution:
+def newton_step(
+    loss: Loss, x: np.ndarray, gradient: np.ndarray, free: np.ndarray, most: int = _MOST_PRODUCTS
+) -> Solution:
     """Conjugate gradients on the free coordinates. At negative curvature, the step is that direction instead."""
 
     def product(v: np.ndarray) -> np.ndarray:

@@ -65,7 +65,14 @@ class State(NamedTuple):
 
 
 def begin(
-    be: Backend, box: Box, settings: Settings, x: Array, value: Array, gradient: Array, hessian: Array, searching: Array = True
+    be: Backend,
+    box: Box,
+    settings: Settings,
+    x: Array,
+    value: Array,
+    gradient: Array,
+    hessian: Array,
+    searching: Array = True,
 ) -> State:
     xp = be.xp
     gradient, hessian, finite = _screen(be, box, settings, value, gradient, hessian)
@@ -75,10 +82,12 @@ def begin(
         *(zero, zero, zero + xp.inf, zero + xp.inf, zero, value, zero + xp.inf, count, count, count, count, count),
         count + Exit.NON_FINITE,
     )
-    return be.when(finite, lambda s: _ask(be, box, settings, s), state)  # type: ignore[no-any-return]
+    return be.when(finite, lambda s: _ask(be, box, settings, s), state)
 
 
-def tell(be: Backend, box: Box, settings: Settings, state: State, value: Array, gradient: Array, hessian: Array) -> State:
+def tell(
+    be: Backend, box: Box, settings: Settings, state: State, value: Array, gradient: Array, hessian: Array
+) -> State:
     """Take the loss and its derivatives at `state.trial`, and choose the next trial."""
     xp = be.xp
     gradient, hessian, finite = _screen(be, box, settings, value, gradient, hessian)
@@ -124,7 +133,7 @@ def revise(be: Backend, box: Box, settings: Settings, state: State, hessian: Arr
     _, hessian, finite = _screen(be, box, settings, state.value, state.gradient, hessian)
     radius = be.select(state.rejections > 0, 4 * state.radius, state.radius)
     state = state._replace(hessian=hessian, radius=radius, decrement=be.xp.inf + state.decrement, idle=0 * state.idle)
-    return be.when(finite, lambda s: _ask(be, box, settings, s), state._replace(exit=0 * state.exit + Exit.STALLED))  # type: ignore[no-any-return]
+    return be.when(finite, lambda s: _ask(be, box, settings, s), state._replace(exit=0 * state.exit + Exit.STALLED))
 
 
 def is_receding(box: Box, state: State) -> Array:
@@ -157,7 +166,9 @@ def _ask(be: Backend, box: Box, settings: Settings, state: State) -> State:
 
     decrement = state.decrement
     idle = be.select(decrement < 0.7 * state.least, 0, state.idle)
-    singular = be.select((unresolved > 0.7 * decrement) | ((unresolved > 0) & (decrement < 1e-3)), state.singular + 1, 0)
+    singular = be.select(
+        (unresolved > 0.7 * decrement) | ((unresolved > 0) & (decrement < 1e-3)), state.singular + 1, 0
+    )
     receding = state.receding
     if settings.bounded:
         outward = is_receding(box, state).any()
@@ -205,7 +216,9 @@ def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[S
         def without(blocked: Array, forced: Array) -> Step:
             """The step of the other coordinates, when the blocked ones move by `forced`."""
             rest = xp.where(blocked[:, None] | blocked, xp.diag(own**2), hessian)
-            result = solve(be, xp.where(blocked, 0.0, gradient + hessian @ forced), rest, own, metric, radius, reach, eps)
+            result = solve(
+                be, xp.where(blocked, 0.0, gradient + hessian @ forced), rest, own, metric, radius, reach, eps
+            )
             return result._replace(step=xp.where(blocked, forced, result.step))
 
         def crossing(step: Array, blocked: Array) -> Array:
@@ -214,7 +227,7 @@ def _propose(be: Backend, box: Box, settings: Settings, state: State) -> tuple[S
         def stop_on_bounds(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             step, blocked, count = carry
             blocked = blocked | crossing(step, blocked)
-            return without(blocked, xp.where(blocked, box.clip(xp, x + step) - x, 0.0)).step, blocked, count + 1
+            return (without(blocked, xp.where(blocked, box.clip(xp, x + step) - x, 0.0)).step, blocked, count + 1)
 
         first = without(pressed, 0 * x)
         step, blocked, _ = be.loop(

@@ -99,7 +99,9 @@ class SGD(Solver):
         indices = np.array(self.indices)
         indices = indices[:, None] if indices.ndim == 1 else indices
         if indices.ndim != 2 or indices.dtype.kind not in "iu" or not indices.size:
-            raise InputError(f"indices must be integers of shape (steps, batch_size), not {indices.dtype} {indices.shape}.")
+            raise InputError(
+                f"indices must be integers of shape (steps, batch_size), not {indices.dtype} {indices.shape}."
+            )
         if self.batch_size not in (None, indices.shape[1]):
             raise InputError(f"indices has {indices.shape[1]} rows per step, but batch_size is {self.batch_size}.")
         if (self.max_steps or 0) > len(indices):
@@ -123,7 +125,9 @@ class Optax(Solver):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
-            raise InputError(f"optimizer must be an optax optimizer, such as optax.adam(0.01), not {self.optimizer!r:.80}.")
+            raise InputError(
+                f"optimizer must be an optax optimizer, such as optax.adam(0.01), not {self.optimizer!r:.80}."
+            )
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size)
 

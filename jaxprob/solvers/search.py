@@ -134,9 +134,7 @@ def _level_slope(geometry: Geometry, state: State, reference: np.ndarray, eps: f
     return slope if slope > eps**0.5 else 0.0
 
 
-def _unfinished(
-    outcome: Outcome, geometry: Geometry, diverging: np.ndarray, out_of_steps: bool
-) -> Outcome:
+def _unfinished(outcome: Outcome, geometry: Geometry, diverging: np.ndarray, out_of_steps: bool) -> Outcome:
     if diverging.any():
         return outcome._replace(status="unbounded", unbounded=diverging)
     if not out_of_steps:
@@ -157,9 +155,13 @@ def _descend_rebased(
     if not _level_slope(geometry, state, reference, loss.eps):
         flat[np.flatnonzero(replaced)[columns.shape[1] - geometry.level.shape[1] :]] = True
     spread = np.eye(loss.size)
-    spread[np.ix_(replaced, replaced)] = abs(np.linalg.pinv((columns * reference[:, None])[replaced], rtol=0)) * reference[replaced]
+    spread[np.ix_(replaced, replaced)] = (
+        abs(np.linalg.pinv((columns * reference[:, None])[replaced], rtol=0)) * reference[replaced]
+    )
     inner = box.hold(flat, rebased.start)
-    settings = settings_for(loss, inner, tol)._replace(magnitude=lambda point: spread @ abs(rebased.to_coordinates(point)))
+    settings = settings_for(loss, inner, tol)._replace(
+        magnitude=lambda point: spread @ abs(rebased.to_coordinates(point))
+    )
     ended = descend(cast(Loss, rebased), inner, settings, rebased.start, log, to_coordinates=rebased.to_coordinates)
     return rebased.to_coordinates(ended.state.x)
 
@@ -188,7 +190,9 @@ def _descend_from_sample(
     # The sample's Hessian here vouches for the optimum if it matches both the updated one and the one it began with.
     free = ~box.held
     if not (box.bounded & free & ~box.inside(state.x)).any() and descent.witness is not None:
-        fresh, updated, witness = (h[np.ix_(free, free)] for h in (sample.hessian(state.x)[2], state.hessian, descent.witness))
+        fresh, updated, witness = (
+            h[np.ix_(free, free)] for h in (sample.hessian(state.x)[2], state.hessian, descent.witness)
+        )
         own = np.sqrt(abs(np.diagonal(fresh)))
         whitener = HOST.whiten(fresh / np.outer(own, own))
         basis = whitener.T / own[:, None]

@@ -34,7 +34,12 @@ def find_finite(loss: Loss, box: Box, start: np.ndarray, movable: np.ndarray) ->
     for size in (0.1, 1.0, 3.0, 10.0, 30.0, 1e2, 1e3, 1e4, 1e6):
         scales, noise = np.log1p(size) * box.bounded, random.uniform(0.5, 1, len(start))
         reals = size * noise * ~box.bounded
-        for shift in (reals + scales, 2 * scales + 0.1 * noise, -reals + scales, reals * random.choice([-1, 1], len(start)) - scales):
+        for shift in (
+            reals + scales,
+            2 * scales + 0.1 * noise,
+            -reals + scales,
+            reals * random.choice([-1, 1], len(start)) - scales,
+        ):
             point = np.where(movable, box.from_free(np, centre + shift)[0], start)
             if is_finite_at(loss, box, point):
                 return point

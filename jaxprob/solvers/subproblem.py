@@ -67,4 +67,4 @@ def solve(
         )
 
     fits = definite & (((scale * newton.step) ** 2).sum() <= radius**2)
-    return be.when(~fits, by_eigenvalues, newton)  # type: ignore[no-any-return]
+    return be.when(~fits, by_eigenvalues, newton)

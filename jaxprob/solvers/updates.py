@@ -44,7 +44,7 @@ def anchored_step(
     if loss.batch_size is not None:
         gradient += anchor.gradient - loss.gradient(anchor.x, data, step)[1]
     gradient = gradient if box is None else jnp.where(box.held, 0.0, gradient * slope)
-    return z - (anchor.metric @ gradient if anchor.metric.ndim == 2 else anchor.metric * gradient), memory, value
+    return (z - (anchor.metric @ gradient if anchor.metric.ndim == 2 else anchor.metric * gradient), memory, value)
 
 
 def optax_rule(optimizer: Any) -> Rule:
@@ -52,7 +52,9 @@ def optax_rule(optimizer: Any) -> Rule:
 
     update = optax.with_extra_args_support(optimizer).update
 
-    def optax_step(loss: Minibatches, box: Box | None, z: Array, memory: Any, weight: Array, data: Any, step: Array) -> Any:
+    def optax_step(
+        loss: Minibatches, box: Box | None, z: Array, memory: Any, weight: Array, data: Any, step: Array
+    ) -> Any:
         def mean_loss(tree: Any) -> Array:
             return jnp.asarray(loss.value(to_point(box, loss.from_tree(tree))[0], data, step) / weight)
 
@@ -69,7 +71,13 @@ class Loop:
     """Applies a rule many times in each call of compiled code, with rows from `draw(first step, count)`."""
 
     def __init__(
-        self, loss: Minibatches, box: Box, rule: Rule, log: Log, draw: Callable[[int, int], np.ndarray] | None, length: int
+        self,
+        loss: Minibatches,
+        box: Box,
+        rule: Rule,
+        log: Log,
+        draw: Callable[[int, int], np.ndarray] | None,
+        length: int,
     ) -> None:
         """`length` is the most steps that one run will take."""
         self.loss, self.rule, self.log, self.draw = loss, rule, log, draw
@@ -81,8 +89,9 @@ class Loop:
         self, position: np.ndarray, memory: Any, settings: Callable[[int, int], Any], count: int
     ) -> tuple[np.ndarray, np.ndarray, Any]:
         """The position after `count` steps, the mean of the positions on the way, and the rule's memory."""
-        carry = position.astype(self.loss.dtype), memory
-        total, first, waiting = np.zeros(len(position)), self.log.steps, None
+        carry: Any = position.astype(self.loss.dtype), memory
+        total, first = np.zeros(len(position)), self.log.steps
+        waiting: Any = None
         for start in range(first, first + count, self.length):
             steps = min(self.length, first + count - start)
             rows = None
@@ -94,7 +103,7 @@ class Loop:
                 known = self.rule in (plain_step, anchored_step)
                 key = (self.rule, self.length, self.log.keep_iterates) if known else None
                 self._executable = self.loss.compile(key, self._steps, *arguments)
-            *carry, results = self._executable(*arguments)  # type: ignore[assignment]
+            *carry, results = self._executable(*arguments)
             # Reading one call behind lets the next rows be fetched while this one runs.
             total += self._record(*waiting) if waiting else 0
             waiting = steps, *results

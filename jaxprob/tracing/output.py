@@ -13,7 +13,9 @@ from jaxprob.tracing.trace import Trace
 def check_output(traced: Trace, what: str, lengths: Mapping[str, int] | None = None) -> int | None:
     """The number of rows that a function returns, or None for a total. A prior has no `lengths`."""
     if not jax.tree_util.treedef_is_leaf(traced.tree) or traced.tree.num_leaves != 1:
-        raise InputError(f"{what} must return one array, not {traced.tree.unflatten(['array'] * traced.tree.num_leaves)}.")
+        raise InputError(
+            f"{what} must return one array, not {traced.tree.unflatten(['array'] * traced.tree.num_leaves)}."
+        )
     graph = traced.graph
     if graph.avals[graph.outputs[0]].dtype.kind == "c":
         raise InputError(f"{what} must return real numbers, not complex ones.")
@@ -70,7 +72,7 @@ def _refuse_outer_broadcast(traced: Trace, n: int) -> None:
         return
     # Columns that nobody asked for with [:, None] or reshape.
     columns = {slot for slot in (*traced.entries.values(), *graph.constants) if graph.shape(slot) == (n, 1)}
-    vectors = set()
+    vectors: set[Slot] = set()
     for node in graph.nodes:
         shape = graph.shape(node.outputs[0]) if node.outputs else ()
         if shape == (n, 1) and (node.name == "dot_general" or not columns.isdisjoint(node.inputs)):
@@ -87,8 +89,8 @@ def _refuse_outer_broadcast(traced: Trace, n: int) -> None:
             names = traced.sources([slot for slot in first.inputs if slot in columns])
             culprits = [f"data[{name!r}]" for name in names if graph.shape(traced.entries[name]) == (n, 1)]
             raise InputError(
-                f"{name_some(culprits) or 'A matrix product'} has shape ({n}, 1) and meets a vector of shape ({n},), so "
-                f"the log_likelihood broadcasts to ({n}, {n}) and pairs every row with every other. Flatten it with "
+                f"{name_some(culprits) or 'A matrix product'} has shape ({n}, 1) and meets a vector of shape ({n},), "
+                f"so the log_likelihood broadcasts to ({n}, {n}) and pairs every row with every other. Flatten it with "
                 ".ravel(); to pair rows on purpose, write x.ravel()[:, None]."
             )
 

@@ -27,7 +27,8 @@ class Cut(NamedTuple):
 def find_cut(graph: Graph, axes: Axes, parameters: Collection[Slot]) -> Cut:
     """`parameters` are the slots of the leaves that are estimated."""
     varying = graph.downstream(parameters)
-    predictors, shared = [], {}
+    predictors: list[Predictor] = []
+    shared: set[Slot] = set()
 
     def size(slot: Slot) -> int:
         return prod(graph.shape(slot))
@@ -41,7 +42,7 @@ def find_cut(graph: Graph, axes: Axes, parameters: Collection[Slot]) -> Cut:
                 visited.add(source)
                 add_shared(source)
         else:
-            shared[slot] = None
+            shared.add(slot)
 
     visited: set[Slot] = set()
     for node in graph.nodes:

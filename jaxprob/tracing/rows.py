@@ -125,7 +125,7 @@ def _keeps_rows_apart(graph: Graph, node: Node, axes: Axes) -> bool:
     if axis is None:
         return False
     if name in _ALONG_AN_AXIS:
-        return axis not in np.atleast_1d(params.get("axis", params.get("dimension", params.get("dimensions"))))
+        return axis not in np.atleast_1d(params.get("axis", params.get("dimension", params.get("dimensions", axis))))
     if name == "reshape":
         after = graph.shape(node.outputs[0])[: axes[node.outputs[0]]]
         return params["dimensions"] is None and prod(shape[:axis]) == prod(after)
@@ -169,7 +169,8 @@ def _follow_positions(
             return
     elif node.name == "select_n" and positions.get(node.inputs[1], ()) is None:
         test = graph.producers.get(first)
-        if test and test.name == "lt" and test.inputs[0] == node.inputs[1]:
+        is_never = first in graph.constants and not np.any(graph.constants[first])  # NumPy made the test
+        if is_never or (test and test.name == "lt" and test.inputs[0] == node.inputs[1]):
             positions[output] = None
             return
     raise DependentRows("it uses the position of a row")

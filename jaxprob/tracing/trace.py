@@ -78,7 +78,7 @@ class _Reader(Mapping[str, Any]):
         return name in self._table
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self._table else default
 
     def flatten(self) -> tuple[list[Any], tuple[str, ...]]:
         """What `jit` and `vmap` see when a function passes its data on whole: the numeric entries."""
@@ -86,7 +86,11 @@ class _Reader(Mapping[str, Any]):
         return [self[name] for name in names], names
 
 
-jax.tree_util.register_pytree_node(_Reader, _Reader.flatten, lambda names, v: dict(zip(names, v, strict=True)))
+def _unflatten(names: tuple[str, ...], values: Any) -> Any:
+    return dict(zip(names, values, strict=True))
+
+
+jax.tree_util.register_pytree_node(_Reader, _Reader.flatten, _unflatten)
 
 
 def working_dtype(dtype: Any) -> np.dtype:
@@ -122,7 +126,7 @@ def retrace(
 
     def call(leaves: list[Any], entries: list[Any]) -> Any:  # a new function each time, so JAX has no cached trace
         values = dict(zip(shapes, entries, strict=True))
-        if all(name in values or table.is_setting(name) for name in table):
+        if all(name in values or (table.is_setting(name) and isinstance(table[name], int)) for name in table):
             data: Mapping[str, Any] = {name: values[name] if name in values else table[name] for name in table}
         else:
             data = _Reader(table, values, [] if read is None else read)
@@ -143,12 +147,15 @@ def _abstract(values: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(values.shape, working_dtype(values.dtype))
 
 
-def _explain(error: Exception, function: Callable[..., Any], what: str, structure: Structure, table: Table) -> str | None:
+def _explain(
+    error: Exception, function: Callable[..., Any], what: str, structure: Structure, table: Table
+) -> str | None:
     """What to do about an error from a user's function, if it is one of the usual ones."""
     if isinstance(error, jax.errors.TracerArrayConversionError):
         return (
             f"{what} passes a parameter or data to NumPy or SciPy, which JAX cannot differentiate. Write jnp.exp for "
-            "np.exp (import jax.numpy as jnp), jax.scipy for scipy, and jnp.asarray(array)[index] to index a NumPy array."
+            "np.exp (import jax.numpy as jnp), jax.scipy for scipy, and jnp.asarray(array)[index] to index a NumPy "
+            "array."
         )
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return (

@@ -101,9 +101,7 @@ def negative_binomial(y, mean, size):
 
 
 def multinomial(counts, p):
-    return loggamma(sum(counts) + 1) + sum(
-        power(q, c) - loggamma(c + 1) for c, q in zip(counts, p, strict=True)
-    )
+    return loggamma(sum(counts) + 1) + sum(power(q, c) - loggamma(c + 1) for c, q in zip(counts, p, strict=True))
 
 
 def softmax(logits):
@@ -126,9 +124,7 @@ cauchy = located(lambda z: -log(pi * (1 + z * z)))
 
 
 def student_t(x, df, loc, scale):
-    return (
-        -(df + 1) / 2 * log(1 + ((x - loc) / scale) ** 2 / df) - log(scale * sqrt(df)) - log_beta(df / 2, 0.5)
-    )
+    return -(df + 1) / 2 * log(1 + ((x - loc) / scale) ** 2 / df) - log(scale * sqrt(df)) - log_beta(df / 2, 0.5)
 
 
 def gev_intensity(x, loc, scale, shape):

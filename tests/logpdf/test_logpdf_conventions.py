@@ -61,13 +61,9 @@ def variants(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_values_supports_and_invalid_parameters(name):
     parameters, reference, _, invalid = FAMILIES[name]
-    missing = [
-        (*parameters[:i], np.multiply(value, NAN), *parameters[i + 1 :]) for i, value in enumerate(parameters)
-    ]
+    missing = [(*parameters[:i], np.multiply(value, NAN), *parameters[i + 1 :]) for i, value in enumerate(parameters)]
     # One call, and so one compilation: the first row of parameters is valid and the rest are not.
-    columns = [
-        np.array(column, float)[:, None] for column in zip(parameters, *invalid, *missing, strict=True)
-    ]
+    columns = [np.array(column, float)[:, None] for column in zip(parameters, *invalid, *missing, strict=True)]
     for kind in variants(name):
         with jax.enable_x64(True):
             found = np.asarray(getattr(logpdf, name + kind)(np.append(POINTS, EXTREMES), *columns))
@@ -103,9 +99,7 @@ def test_hard_cases():
     assert (at_zero[1].item(), at_zero[2].item()) == (0.5, -0.25)
     assert (at_forty[0].item(), at_forty[1].item()) == (-40, -1)
     with jax.enable_x64(True):
-        assert float(logpdf.negative_binomial_log(39, 4, 6e16)) == pytest.approx(
-            -5.229910, abs=5e-7
-        )  # as printed
+        assert float(logpdf.negative_binomial_log(39, 4, 6e16)) == pytest.approx(-5.229910, abs=5e-7)  # as printed
         assert logpdf.censored(logpdf.exponential(50), logpdf.exponential_logsf(50), False) == -50
         assert logpdf.ordered_logistic(2, -40, [0, 1]) == -41
         assert logpdf.beta(0, 1, 1) == 0

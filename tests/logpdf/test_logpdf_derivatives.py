@@ -22,11 +22,7 @@ CASES = {
         1,
         [(0, 0), (1, 1)] + [(y, p) for y in (0, 1) for p in (TINY, 0.3, BELOW_ONE)],
     ),
-    "bernoulli_logit": (
-        lambda y, v: exact.binomial_logit(y, 1, v),
-        1,
-        [(y, v) for y in (0, 1) for v in LOGITS],
-    ),
+    "bernoulli_logit": (lambda y, v: exact.binomial_logit(y, 1, v), 1, [(y, v) for y in (0, 1) for v in LOGITS]),
     "binomial": (
         exact.binomial,
         2,

@@ -36,9 +36,7 @@ def test_probabilities_sum_to_one(logit, a, b, cuts):
 def test_negative_binomial_forms_agree(y, log_mean, size):
     with jax.enable_x64(True):
         found = logpdf.negative_binomial_log(y, log_mean, size)
-        np.testing.assert_allclose(
-            found, logpdf.negative_binomial(y, np.exp(log_mean), size), RELATIVE, ABSOLUTE
-        )
+        np.testing.assert_allclose(found, logpdf.negative_binomial(y, np.exp(log_mean), size), RELATIVE, ABSOLUTE)
 
 
 @seeded

@@ -29,12 +29,8 @@ def test_each_row_may_have_its_own_probabilities():
 
 
 def test_dirichlet_matches_scipy():
-    np.testing.assert_allclose(
-        logpdf.dirichlet(ROWS, [1, 2, 3]), stats.dirichlet.logpdf(ROWS.T, [1, 2, 3]), RELATIVE
-    )
-    np.testing.assert_allclose(
-        logpdf.dirichlet(ROWS, 0.5), stats.dirichlet.logpdf(ROWS.T, [0.5] * 3), RELATIVE
-    )
+    np.testing.assert_allclose(logpdf.dirichlet(ROWS, [1, 2, 3]), stats.dirichlet.logpdf(ROWS.T, [1, 2, 3]), RELATIVE)
+    np.testing.assert_allclose(logpdf.dirichlet(ROWS, 0.5), stats.dirichlet.logpdf(ROWS.T, [0.5] * 3), RELATIVE)
 
 
 @pytest.mark.parametrize("covariance", [COVARIANCE, np.stack([COVARIANCE] * 4)], ids=["shared", "per row"])
