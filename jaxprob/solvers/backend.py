@@ -14,6 +14,7 @@ class Backend(NamedTuple):
     when: Callable[[Any, Callable[[Any], Any], Any], Any]  # when(test, change, value): change(value) if test
     loop: Callable[[Callable[[Any], Any], Callable[[Any], Any], Any], Any]  # as lax.while_loop
     select: Callable[[Any, Any, Any], Any]  # select(test, a, b) for one test and any two like values
+    apply: Callable[[Array, Array], Array]  # a matrix times a vector
     whiten: Callable[[Array], Array]  # the inverse of a Cholesky factor; NaN if there is none
     eigh: Callable[[Array], tuple[Array, Array]]
 
@@ -41,6 +42,7 @@ HOST = Backend(
     when=lambda test, change, value: change(value) if test else value,
     loop=_loop,
     select=lambda test, a, b: a if test else b,
+    apply=np.dot,
     whiten=_whiten,
     eigh=np.linalg.eigh,
 )

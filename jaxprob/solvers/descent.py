@@ -1,26 +1,17 @@
 """The host loop around the Newton step. Where Hessians are costly, it gets by with few."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxprob.solvers import newton
 from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.newton import Exit, Settings, State
 from jaxprob.solvers.protocols import Log, Loss
+from jaxprob.solvers.state import Exit, Settings, State
 
 # A Hessian computed within this many standard errors of a point serves as that point's own.
 _NEAR = 1e-5
-
-
-class Descent(NamedTuple):
-    state: State
-    peak: np.ndarray  # the root of the largest diagonal of the Hessian on the way
-    last_step: np.ndarray
-    witness: np.ndarray | None = None  # a Hessian from much farther out than the optimum now is
-    is_exact: bool = True  # whether `state.hessian` is the true one
 
 
 def settings_for(loss: Loss, box: Box, tol: float, watchful: bool = True, start: np.ndarray | None = None) -> Settings:
@@ -41,19 +32,20 @@ def descend(
     endless: bool = False,
     searching: bool = True,
     to_coordinates: Callable[[np.ndarray], np.ndarray] = lambda x: x,
-) -> Descent:
+) -> State:
     """Take Newton steps from `x` until the step says to stop, or, if `endless`, until the log is full.
 
-    `estimate` is an approximate Hessian at `x` to begin with. Without `end_exact`, the last Hessian may be one.
+    `estimate` is an approximate Hessian at `x` to begin with. Without `end_exact`, a stationary point may be
+    returned with an approximate one, which is marked by a `condition` of NaN.
     """
     evaluated = loss.hessian(x) if estimate is None else (*loss.gradient(x), estimate)
     state = newton.begin(HOST, box, settings, x, np.float64(evaluated[0]), *evaluated[1:], searching)
-    peak, last_step = np.sqrt(abs(np.diagonal(state.hessian))), np.zeros_like(x)
+    if estimate is not None:
+        state = state._replace(witness=estimate, witness_distance=state.decrement)
     # Between exact Hessians, BFGS updates stand in for as long as they cost less than another would.
     patience = int(1.5 * loss.hessian_cost) + 3 if loss.hessian_cost > 2 else 0
     updates, rate = 0, 0.1
     drift = 0.0 if estimate is None else np.inf  # standard errors moved since the Hessian was exact
-    witness, witness_distance = estimate, state.decrement
 
     while state.exit != Exit.NON_FINITE:
         finished = not log.remaining or (state.exit != Exit.RUNNING and not endless)
@@ -72,19 +64,16 @@ def descend(
             value, gradient = loss.gradient(state.trial)
             hessian = state.hessian if drift + state.decrement <= _NEAR else _bfgs(state, gradient)
         before, state = state, newton.tell(HOST, box, settings, state, np.float64(value), gradient, hessian)
+        if drift > 0:  # an updated Hessian is no witness
+            state = state._replace(witness=before.witness, witness_distance=before.witness_distance)
         if not state.rejections:
-            if drift == 0 and before.decrement > 100 * state.decrement and not before.searching:
-                witness, witness_distance = before.hessian, before.decrement
             updates, drift = (0, 0.0) if exact else (updates + 1, drift + before.decrement)
-            rate, last_step = min(state.decrement / before.decrement, 1.0), state.x - before.x
-            peak = np.maximum(peak, np.sqrt(abs(np.diagonal(state.hessian))))
+            rate = min(state.decrement / before.decrement, 1.0)
         log.record(to_coordinates(state.x) if log.keep_iterates else None, state.value)
 
     if state.exit == Exit.RUNNING:
         state = state._replace(exit=Exit.OUT_OF_STEPS)
-    return Descent(
-        state, peak, last_step, witness if witness_distance > 100 * state.decrement else None, drift <= _NEAR
-    )
+    return state if drift <= _NEAR or state.exit == Exit.NON_FINITE else state._replace(condition=np.nan)
 
 
 def _bfgs(state: State, gradient: np.ndarray) -> np.ndarray:

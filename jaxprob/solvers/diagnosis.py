@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.descent import Descent, descend, settings_for
-from jaxprob.solvers.geometry import Geometry, agrees, restrict
+from jaxprob.solvers.descent import descend, settings_for
+from jaxprob.solvers.geometry import Geometry, agrees, nudge, restrict, scattered
 from jaxprob.solvers.protocols import Log, Loss
+from jaxprob.solvers.state import State, has_witness
 
 _INVOLVED = 1e-6  # a coordinate's least share in a direction; rounding gives far less
 _CLEAR_RISE = 1e-3  # log-likelihood units
@@ -31,10 +33,10 @@ class Finding(NamedTuple):
 class Probe:
     """The loss around a point, relative to its value there."""
 
-    def __init__(self, loss: Loss, box: Box, descent: Descent, start: np.ndarray, reference: np.ndarray) -> None:
-        self.loss, self.box, self.descent, self.reference = loss, box, descent, reference
-        self.x, self.value, self.start = descent.state.x, descent.state.value, start
-        self.noise = 100 * loss.eps * (abs(self.value) + 1) + 10 * descent.state.rounding + loss.eps**0.5
+    def __init__(self, loss: Loss, box: Box, state: State, start: np.ndarray, reference: np.ndarray) -> None:
+        self.loss, self.box, self.state, self.reference = loss, box, state, reference
+        self.x, self.value, self.start = state.x, state.value, start
+        self.noise = 100 * loss.eps * (abs(self.value) + 1) + 10 * state.rounding + loss.eps**0.5
         self.lowest, self.best = 0.0, self.x
 
     def is_inside(self, point: np.ndarray) -> bool:
@@ -69,7 +71,7 @@ def diagnose(probe: Probe, geometry: Geometry) -> Finding:
         return Finding(firm, better=found[0], limit=found[1])
 
     escape = None
-    for course in (probe.x - probe.start, probe.descent.last_step, probe.x):
+    for course in (probe.x - probe.start, probe.state.last_step, probe.x):
         along = loose @ (span.T @ (course * probe.reference))
         if escape is None and along.any() and _is_escape(probe, along):
             escape = along
@@ -84,7 +86,7 @@ def diagnose(probe: Probe, geometry: Geometry) -> Finding:
     for kick in kicks[:_MOST_KICKS] if escape is None and probe.lowest == 0 else []:
         # The way down from a degenerate saddle is curved, so no straight probe finds it.
         settings = settings_for(probe.loss, probe.box, 1e-3)
-        probe.rise(descend(probe.loss, probe.box, settings, probe.box.clip(np, kick), Log(_KICK_STEPS)).state.x)
+        probe.rise(descend(probe.loss, probe.box, settings, probe.box.clip(np, kick), Log(_KICK_STEPS)).x)
     if probe.lowest < 0:
         return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference), probe.best)
     if firm.size and geometry.refined:  # the suspects' long columns blur the others
@@ -95,15 +97,11 @@ def diagnose(probe: Probe, geometry: Geometry) -> Finding:
 
 def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """The rising directions whose curvature holds near the point, and those whose curvature does not."""
-    loss, state, basis = probe.loss, probe.descent.state, geometry.rising
+    loss, state, basis = probe.loss, probe.state, geometry.rising
     everything = basis, basis[:, :0]
-    witness = probe.descent.witness
-    if not basis.size or (witness is not None and not geometry.refined and agrees(basis.T @ witness @ basis, 2)):
+    if not basis.size or (has_witness(state) and not geometry.refined and agrees(basis.T @ state.witness @ basis, 2)):
         return everything
-    slopes = state.gradient @ basis
-    distance = float(np.linalg.norm(slopes))
-    reach = max(min(30 * distance, max(0.1, distance)), 0.7 * loss.eps**0.5)
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], basis.shape[1]) / np.sqrt(basis.shape[1])
+    move, reach = nudge(HOST, state.gradient, basis, loss.eps)
 
     def whitened_at(move: np.ndarray, columns: np.ndarray, loss: Loss = loss) -> np.ndarray:
         point = probe.box.clip(np, state.x + move)
@@ -112,8 +110,6 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
         moved = np.flatnonzero(columns.any(axis=1))
         return np.asarray(columns[moved].T @ loss.hessian(point)[2][np.ix_(moved, moved)] @ columns[moved])
 
-    onward = -slopes / distance if distance else 0
-    move = basis @ (reach * onward + min(reach / 2, 1e-3) * signs)
     if not geometry.refined and (sample := loss.sample()) and agrees(whitened_at(move, basis, sample), 2):
         return everything
     is_stable = agrees(whitened_at(move, basis), 2)
@@ -123,7 +119,7 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
     # One by one, in order of how little they are determined. A step across a curved ridge unsettles it too.
     _, lengths, rotation = np.linalg.svd(basis * probe.reference[:, None], full_matrices=False)
     basis, weak = basis @ rotation.T, lengths > 3
-    across = min(reach, 1e-3) * (basis[:, ~weak] @ signs[~weak])
+    across = min(reach, 1e-3) * (basis[:, ~weak] @ scattered(np.count_nonzero(~weak)))
     is_firm, own = ~weak, np.sqrt(abs(np.diagonal(state.hessian)))
 
     def is_inside(move: np.ndarray) -> bool:

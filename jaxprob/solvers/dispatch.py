@@ -37,11 +37,8 @@ def solve(
     name = type(solver or Newton()).__name__
     if box.held.all():
         value = loss.gradient(start)[0]
-        return (
-            Outcome(start, value, "converged" if np.isfinite(value) else "non_finite", 0.0, np.zeros((loss.size, 0))),
-            log,
-            name,
-        )
+        status = "converged" if np.isfinite(value) else "non_finite"
+        return Outcome(start, value, status, 0.0, np.zeros((loss.size, 0))), log, name
 
     if solver is None:
         tol = _LARGE_DATA_TOL if loss.hessian_cost > 2 else Newton.tol or 0
@@ -64,8 +61,8 @@ def solve(
             )
         if solver.tol is not None:
             return search(loss, box, start, tol, log, covariance), log, name
-        descent = descend(loss, box, settings_for(loss, box, tol, start=start), start, log, endless=True)
-        return settle(loss, box, start, tol, log, descent), log, name
+        state = descend(loss, box, settings_for(loss, box, tol, start=start), start, log, endless=True)
+        return settle(loss, box, start, tol, log, state), log, name
 
     value, gradient = loss.gradient(start)
     if not np.isfinite(value + gradient[~box.held].sum()):
@@ -96,5 +93,5 @@ def _finish(loss: Loss, box: Box, start: np.ndarray, x: np.ndarray, tol: float, 
         outcome = matrix_free.finish(loss, box, x, tol, log)
         if loss.size > MAX_DENSE or outcome.status != "converged":
             return outcome
-    descent = descend(loss, box, settings_for(loss, box, tol), x, log, searching=False)
-    return settle(loss, box, start, tol, log, descent)
+    state = descend(loss, box, settings_for(loss, box, tol), x, log, searching=False)
+    return settle(loss, box, start, tol, log, state)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxprob.solvers.backend import HOST
+from jaxprob.solvers.backend import HOST, Array, Backend
 from jaxprob.solvers.protocols import Loss
 from jaxprob.solvers.subproblem import RESOLUTION
 
@@ -23,6 +23,29 @@ class Geometry(NamedTuple):
 
     def decrement(self, gradient: np.ndarray) -> float:
         return float(np.linalg.norm(gradient @ np.hstack([self.rising, self.falling])))
+
+
+def nudge(be: Backend, gradient: Array, basis: Array, eps: float) -> tuple[Array, Array]:
+    """A move to where the Hessian must still be the same: well beyond the Newton step, and a little across it.
+
+    `basis` whitens the Hessian. Also returns the length of the move in standard errors.
+    """
+    xp = be.xp
+    slopes = be.apply(basis.T, gradient)
+    distance = xp.sqrt(slopes @ slopes)
+    reach = xp.maximum(xp.minimum(30 * distance, xp.maximum(0.1, distance)), 0.7 * eps**0.5)
+    onward = -slopes * be.select(distance > 0, reach / distance, 0 * reach)
+    return be.apply(basis, onward + xp.minimum(reach / 2, 1e-3) * scattered(len(slopes)).astype(slopes.dtype)), reach
+
+
+def scattered(size: int) -> np.ndarray:
+    """A unit vector that favours no coordinate."""
+    return np.asarray(np.random.default_rng(0).choice([-1.0, 1.0], size) / np.sqrt(size))
+
+
+def is_near_identity(be: Backend, whitened: Array, factor: float) -> Array:
+    """A quick test that is sufficient for `agrees`."""
+    return ((whitened - be.xp.eye(len(whitened))) ** 2).sum() < (1 - 1 / factor) ** 2
 
 
 def is_well_conditioned(condition: float, eps: float) -> bool:
@@ -65,7 +88,7 @@ def agrees(whitened: np.ndarray, factor: float) -> bool:
     if not np.isfinite(whitened).all():
         return False
     identity = np.eye(len(whitened))
-    if ((whitened - identity) ** 2).sum() < (1 - 1 / factor) ** 2:
+    if is_near_identity(HOST, whitened, factor):
         return True
     try:
         np.linalg.cholesky(np.stack([whitened - identity / factor, factor * identity - whitened]))

@@ -4,88 +4,81 @@ from typing import cast
 
 import numpy as np
 
-from jaxprob.solvers import newton
 from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.descent import Descent, descend, settings_for
+from jaxprob.solvers.descent import descend, settings_for
 from jaxprob.solvers.diagnosis import Probe, diagnose
-from jaxprob.solvers.geometry import Geometry, Rebased, agrees, is_well_conditioned, measure, restrict
+from jaxprob.solvers.geometry import Geometry, Rebased, measure, restrict
 from jaxprob.solvers.limits import find_collapsed, find_diverging, find_infinite, find_overflowing, snap
-from jaxprob.solvers.newton import Exit, State
 from jaxprob.solvers.protocols import Log, Loss, Outcome
+from jaxprob.solvers.sampled import descend_from_sample
+from jaxprob.solvers.state import Exit, State, slack
 
 _ROUNDS = 16
 _REBASES = 4
 _NEARLY = 0.03  # standard errors; a stall this near may be a loss that overflows on its way to a limit
 _POLISHED = 1e-5  # at a looser tolerance, the point is the solver's own
-_SAMPLE_TOL = 1.0  # a sample's own optimum is several standard errors off
-_SAMPLE_STEPS = 100
-_SAMPLE_AGREEMENT = 4.0  # the factor within which a fair sample's Hessian matches the whole's
 
 
 def search(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covariance: bool = True) -> Outcome:
     """Minimise by Newton's method. Without `covariance`, the last exact Hessian may be skipped."""
     sample = loss.sample() if log.remaining else None
-    descent = None if sample is None else _descend_from_sample(loss, sample, box, start, tol, log, covariance)
-    if descent is not None and not descent.is_exact:
-        state = descent.state
+    state = None if sample is None else descend_from_sample(loss, sample, box, start, tol, log, covariance)
+    if state is not None and np.isnan(state.condition):
         return Outcome(state.trial if tol <= _POLISHED else state.x, state.value, "converged", state.decrement)
-    return settle(loss, box, start, tol, log, descent)
+    return settle(loss, box, start, tol, log, state)
 
 
-def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descent: Descent | None = None) -> Outcome:
-    """Go on from `descent`, or from `start`, until nothing more can be gained or the log is full."""
+def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state: State | None = None) -> Outcome:
+    """Go on from `state`, or from `start`, until nothing more can be gained or the log is full."""
     given, watchful, rebases, retried = box, True, 0, np.inf
-    descent = descent or descend(loss, box, settings_for(loss, box, tol, start=start), start, log)
-    peak = descent.peak
+    state = state or descend(loss, box, settings_for(loss, box, tol, start=start), start, log)
+    peak = state.peak
 
     for rounds_left in reversed(range(_ROUNDS)):
-        state = descent.state
         x, can_go_on = state.x, bool(rounds_left and log.remaining)
         if state.exit == Exit.NON_FINITE:
             return Outcome(x, state.value, "non_finite", np.nan)
-        pressed, peak = box.pressed(x, state.gradient), np.maximum(peak, descent.peak)
+        pressed, peak = box.pressed(x, state.gradient), np.maximum(peak, state.peak)
         if (overflowing := find_overflowing(state, start)).any():
             return Outcome(x, state.value, "unbounded", np.nan, unbounded=overflowing)
         reference = _reference(box, state, start, peak)
         geometry = measure(loss, x, state.hessian, ~pressed, reference)
         distance = max(geometry.decrement(state.gradient), _level_slope(geometry, state, reference, loss.eps))
-        # Where no step makes headway, the loss's own noise is the limit.
-        slack = max(tol, 4 * state.rounding, loss.eps**0.28 if state.exit == Exit.STALLED else 0)
+        is_near = distance <= slack(HOST, state, tol, loss.eps)
         outcome = Outcome(x, state.value, "max_steps", distance, None, (x <= given.lower) | (x >= given.upper))
         outcome = outcome._replace(at_bound=(outcome.at_bound | box.held) & ~given.held)
-        diverging = find_diverging(box, state, pressed)
+        diverging = find_diverging(HOST, box, state)
         collapsed = find_collapsed(box, state, start, ~pressed, loss.eps)
         gained = state.value < retried - 1e-6
-        unsettled = distance > slack or (geometry.refined and distance > tol and not rebases)
+        unsettled = not is_near or (geometry.refined and distance > tol and not rebases)
 
         if state.exit == Exit.RECEDING and can_go_on:
             x, infinite = find_infinite(loss, box, state)
             box, watchful = box.hold(infinite, x), bool(infinite.any())
         elif unsettled and can_go_on and geometry.refined and rebases < _REBASES:
             x, rebases = _descend_rebased(loss, box, state, ~pressed, reference, tol, log), rebases + 1
-            descent = descend(loss, box, settings_for(loss, box, tol), x, Log(0), searching=False)
+            state = descend(loss, box, settings_for(loss, box, tol), x, Log(0), searching=False)
             continue
         elif collapsed is not None:
             unbounded = collapsed | diverging
             root = measure(loss, x, state.hessian, ~pressed & ~collapsed, reference).rising
             return outcome._replace(status="unbounded", unbounded=unbounded, root=root, cause="collapsed")
-        elif distance > slack and can_go_on and (gained or watchful):
+        elif not is_near and can_go_on and (gained or watchful):
             watchful, retried = False, state.value
-        elif distance > slack and (distance > _NEARLY or state.exit != Exit.STALLED):
+        elif not is_near and (distance > _NEARLY or state.exit != Exit.STALLED):
             return _unfinished(outcome, geometry, diverging, out_of_steps=not log.remaining)
         else:
-            finding = diagnose(Probe(loss, box, descent, start, reference), geometry)
+            finding = diagnose(Probe(loss, box, state, start, reference), geometry)
             if finding.better is not None and can_go_on:
                 x, watchful = finding.better, True
                 box = box if finding.limit is None else box.hold(finding.limit, x)
             elif finding.better is not None and finding.unbounded is None:
                 return outcome._replace(status="max_steps" if not log.remaining else "stalled", cause="saddle")
-            elif distance > slack and finding.unbounded is None:
+            elif not is_near and finding.unbounded is None:
                 return _unfinished(outcome, geometry, diverging, out_of_steps=False)
             else:
-                on_bound = snap(box, state, finding.root, tol, loss.eps) if box.bounded.any() else x
-                newly = ((on_bound <= box.lower) | (on_bound >= box.upper)) & ~pressed & finding.root.any(axis=1)
+                on_bound, newly = snap(HOST, box, state, loss.eps) if box.bounded.any() else (x, box.bounded)
                 if finding.loose is not None:
                     newly &= ~finding.loose.any(axis=1)
                 if not (newly.any() and rounds_left):
@@ -97,10 +90,8 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, descen
                 x = np.where(newly, on_bound, x)
                 box = box.hold(newly, x)
         settings = settings_for(loss, box, tol, watchful)
-        following = descend(loss, box, settings, x, log)
-        if following.state.exit != Exit.NON_FINITE:
-            descent = following
-        else:  # the loss is finite there but its derivatives are not
+        state = descend(loss, box, settings, x, log)
+        if state.exit == Exit.NON_FINITE:  # the loss is finite there but its derivatives are not
             return outcome._replace(status="stalled")
     raise AssertionError("the last round always returns")
 
@@ -163,42 +154,4 @@ def _descend_rebased(
         magnitude=lambda point: spread @ abs(rebased.to_coordinates(point))
     )
     ended = descend(cast(Loss, rebased), inner, settings, rebased.start, log, to_coordinates=rebased.to_coordinates)
-    return rebased.to_coordinates(ended.state.x)
-
-
-def _descend_from_sample(
-    loss: Loss, sample: Loss, box: Box, start: np.ndarray, tol: float, log: Log, covariance: bool
-) -> Descent | None:
-    """Start from a sample's optimum, with its Hessian as a preconditioner. None if the sample is no guide."""
-    history = Log(_SAMPLE_STEPS)
-    rough = descend(sample, box, settings_for(sample, box, max(tol, _SAMPLE_TOL), start=start), start, history)
-    guess = rough.state
-    if guess.exit == Exit.NON_FINITE or find_diverging(box, guess, box.pressed(guess.x, guess.gradient)).any():
-        return None
-    if guess.rounding > 1e-3:  # the sample has been fitted exactly
-        return None
-    settings = settings_for(loss, box, tol)
-    descent = descend(
-        loss, box, settings, guess.x, log, estimate=guess.hessian, end_exact=covariance, searching=guess.searching
-    )
-    state = descent.state
-    if state.exit == Exit.NON_FINITE:
-        return None
-    descent = descent._replace(peak=np.maximum(descent.peak, rough.peak))
-    if descent.is_exact:
-        return descent
-    # The sample's Hessian here vouches for the optimum if it matches both the updated one and the one it began with.
-    free = ~box.held
-    if not (box.bounded & free & ~box.inside(state.x)).any() and descent.witness is not None:
-        fresh, updated, witness = (
-            h[np.ix_(free, free)] for h in (sample.hessian(state.x)[2], state.hessian, descent.witness)
-        )
-        own = np.sqrt(abs(np.diagonal(fresh)))
-        whitener = HOST.whiten(fresh / np.outer(own, own))
-        basis = whitener.T / own[:, None]
-        if is_well_conditioned((whitener**2).sum(), loss.eps) and all(
-            agrees(basis.T @ hessian @ basis, _SAMPLE_AGREEMENT) for hessian in (updated, witness)
-        ):
-            return descent
-    state = newton.revise(HOST, box, settings, state, loss.hessian(state.x)[2])
-    return descent._replace(state=state, is_exact=True)
+    return rebased.to_coordinates(ended.x)

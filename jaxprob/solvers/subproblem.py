@@ -7,6 +7,15 @@ from jaxprob.solvers.backend import Array, Backend
 RESOLUTION = 50  # an eigenvalue below this many roundings of the largest is noise
 
 
+class Quadratic(NamedTuple):
+    gradient: Array
+    hessian: Array
+    own: Array  # the root of the Hessian's diagonal, kept positive
+    scale: Array
+    radius: Array
+    reach: Array
+
+
 class Step(NamedTuple):
     step: Array
     decrement: Array  # the length of the full Newton step, in standard errors
@@ -15,20 +24,20 @@ class Step(NamedTuple):
     radius: Array  # as given, or smaller if `reach` called for that
 
 
-def solve(
-    be: Backend, gradient: Array, hessian: Array, own: Array, scale: Array, radius: Array, reach: Array, eps: float
-) -> Step:
-    """Minimise g's + s'|H|s / 2 for |scale * s| <= radius. `own` is the root of the diagonal, kept positive.
+def solve(be: Backend, model: Quadratic, eps: float) -> Step:
+    """Minimise g's + s'|H|s / 2 for |scale * s| <= radius.
 
     |H| has the absolute eigenvalues of H, so the step runs downhill along negative curvature too. Where there is
     any, the model says little about how far to go, so the radius shrinks until |s| <= reach in each coordinate.
     """
-    xp = be.xp
+    xp, (gradient, hessian, own, scale, radius, reach) = be.xp, model
     whitener = be.whiten(hessian / (own[:, None] * own)) / own
-    white = whitener @ gradient
+    white = be.apply(whitener, gradient)
     condition = ((whitener * own) ** 2).sum()
     definite = condition * RESOLUTION * eps < 1
-    newton = Step(-white @ whitener, xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius, radius)
+    newton = Step(
+        -be.apply(whitener.T, white), xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius, radius
+    )
 
     def by_eigenvalues(_: Step) -> Step:
         values, vectors = be.eigh(hessian / (scale[:, None] * scale))
