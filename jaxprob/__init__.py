@@ -1,21 +1,30 @@
 """Maximum-likelihood and MAP estimates, with checked convergence and standard errors, for any JAX likelihood."""
 
 from jaxprob import logpdf, models, priors, solvers
+from jaxprob.data.batched import batched
 from jaxprob.data.classes import Classes
 from jaxprob.errors import FitWarning, InputError
 from jaxprob.estimate import map_estimate, mle_estimate
+from jaxprob.inference.argmax import argmax
+from jaxprob.inference.bootstrap import bootstrap
+from jaxprob.inference.simulation import simulate
 from jaxprob.model import Model
 from jaxprob.parameters.specs import correlation, covariance, interval, ordered, positive, real, simplex, unit_interval
+from jaxprob.results.batch import BatchFit
 from jaxprob.results.fit import Fit
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchFit",
     "Classes",
     "Fit",
     "FitWarning",
     "InputError",
     "Model",
+    "argmax",
+    "batched",
+    "bootstrap",
     "correlation",
     "covariance",
     "interval",
@@ -28,6 +37,7 @@ __all__ = [
     "priors",
     "real",
     "simplex",
+    "simulate",
     "solvers",
     "unit_interval",
 ]

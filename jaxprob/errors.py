@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+TRACER_ADVICE = "Under jit, vmap or grad, use jp.argmax; for many fits, jp.batched."
+
 
 class InputError(ValueError):
     """The model, the data or an argument cannot be used. The message names the cause."""

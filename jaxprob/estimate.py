@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
-from jaxprob.errors import FitWarning, InputError, require_choice, require_count
-from jaxprob.fitting.single import Options, fit_problem
+from jaxprob.errors import FitWarning
+from jaxprob.fitting.batch import fit_batch, is_batch
+from jaxprob.fitting.request import Request
+from jaxprob.fitting.single import check_indices, fit_problem
 from jaxprob.model import Model
 from jaxprob.objective import runtime
-from jaxprob.objective.problem import Problem
 from jaxprob.progress import Progress
-from jaxprob.results.elements import NOT_IDENTIFIED
 from jaxprob.results.fit import Fit
 from jaxprob.solvers import Solver
 
@@ -25,10 +25,16 @@ _ARGUMENTS = """
         starts: the number of starting points. All but the first are random.
         seed: for random starts and minibatches.
         weights: frequencies, as an array or the name of an entry: 3 is the row three times, 0 deletes it.
-        cov: "observed" for the inverse Hessian, or None to skip standard errors.
+        sampling_weights: survey weights. They give the same estimate as `weights`, with sandwich errors.
+        cov: "observed" for the inverse Hessian, "sandwich" for HC0, or None to skip standard errors.
+        cluster: ids, or the name of an entry, for the clustered sandwich with the factor G / (G - 1).
+        by: ids, or the name of an entry: fit each group of rows by itself.
         missing: "raise" at a NaN, or "drop" its row from every entry.
         dtype: "float64" or "float32", whatever JAX's global settings are.
         progress: True, False, or "auto" to show a bar for long work in a terminal or a notebook.
+
+    Returns:
+        A `Fit`; with `by` or any `jp.batched` input, a `BatchFit`.
 
     Raises:
         InputError: if the model, the data or an argument cannot be used.
@@ -38,26 +44,28 @@ _ARGUMENTS = """
     """
 
 
-class Driver(Protocol):
-    def __call__(
-        self,
-        model: Model,
-        data: Any = ...,
-        *,
-        init: Mapping[str, Any] | None = ...,
-        fixed: Mapping[str, Any] | None = ...,
-        solver: Solver | None = ...,
-        starts: int = ...,
-        seed: int = ...,
-        weights: Any = ...,
-        cov: str | None = ...,
-        missing: str = ...,
-        dtype: Any = ...,
-        progress: bool | str = ...,
-    ) -> Fit: ...
+def run(request: Request, progress: bool | str) -> Any:
+    """The fit that a request asks for, with no warning."""
+    with runtime.precision(request.dtype):
+        if is_batch(request):
+            return fit_batch(request, progress)
+        with Progress(progress, "steps") as bar:
+            problem = request.problem()
+            check_indices(problem)
+            return fit_problem(problem, request, bar.update)
 
 
-def _driver(estimator: str, headline: str) -> Driver:
+def warn_once(request: Request, fit: Fit) -> None:
+    """Emit the call's one FitWarning, if it needs one, at the line of the driver's caller."""
+    is_fixed_length = request.solver is not None and request.solver.tol is None
+    parts = ["" if is_fixed_length else fit.trouble()]
+    if request.estimator == "MLE" and request.model.penalised:
+        parts.insert(0, "mle_estimate ignores the prior, so this fit has no penalty. Use map_estimate.")
+    if any(parts):
+        warnings.warn(" ".join(filter(None, parts)), FitWarning, stacklevel=3)
+
+
+def _driver(estimator: str, headline: str):  # type: ignore[no-untyped-def]  # inferred, with its signature
     def estimate(
         model: Model,
         data: Any = None,
@@ -68,37 +76,18 @@ def _driver(estimator: str, headline: str) -> Driver:
         starts: int = 1,
         seed: int = 0,
         weights: Any = None,
+        sampling_weights: Any = None,
         cov: str | None = "observed",
+        cluster: Any = None,
+        by: Any = None,
         missing: str = "raise",
         dtype: Any = "float64",
         progress: bool | str = "auto",
-    ) -> Fit:
-        require_choice("cov", cov, ("observed", None))
-        require_choice("missing", missing, ("raise", "drop"))
-        require_count("starts", starts)
-        require_count("seed", seed, least=0)
-        if solver is not None and not isinstance(solver, Solver):
-            raise InputError(f"solver must be None or a solver such as jp.solvers.LBFGS(), not {solver!r:.80}.")
-
-        with runtime.precision(runtime.to_dtype(dtype)), Progress(progress, "steps") as bar:
-            problem = Problem(
-                model,
-                data,
-                use_prior=estimator == "MAP",
-                init=init,
-                fixed=fixed,
-                weights=weights,
-                drop_missing=missing == "drop",
-            )
-            fit = fit_problem(problem, Options(estimator, solver, starts, seed, cov), bar.update)
-
-        if estimator == "MLE" and model.penalised:
-            warnings.warn(
-                "mle_estimate ignores the prior, so this fit has no penalty. Use map_estimate.", FitWarning, 2
-            )
-        is_fixed_length = solver is not None and solver.tol is None
-        if not is_fixed_length and (not fit.converged or (fit.elements.flags == NOT_IDENTIFIED).any()):
-            warnings.warn(fit.message, FitWarning, 2)
+    ) -> Any:
+        arguments = init, fixed, solver, starts, seed, weights, sampling_weights, cov, cluster, by, missing, dtype
+        request = Request(estimator, model, data, *arguments)  # type: ignore[arg-type]
+        fit = run(request, progress)
+        warn_once(request, fit)
         return fit
 
     estimate.__name__ = estimate.__qualname__ = f"{estimator.lower()}_estimate"

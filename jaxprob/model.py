@@ -72,6 +72,11 @@ class Model:
         object.__setattr__(self, "hyper", _FrozenDict(require_specs(self.hyper or {}, "hyper")))
 
 
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"model must be a jp.Model, not {model!r:.80}. Call a built-in one: jp.models.ridge().")
+
+
 def require_specs(declared: Any, argument: str) -> Params:
     if not isinstance(declared, Mapping):
         raise InputError(f'{argument} must map names to specs, as in {{"w": jp.real(3)}}, not {declared!r:.80}.')

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxprob.data.entries import Entry, to_entry
 from jaxprob.data.table import Table
-from jaxprob.errors import InputError
+from jaxprob.errors import InputError, suggest
 
 _CHUNK = 2**19  # elements scanned at a time, so that no temporary is as large as the data
 
@@ -36,26 +37,46 @@ def complete_rows(table: Table, names: Iterable[str], length: int) -> np.ndarray
     return complete
 
 
-def to_weights(weights: Any, table: Table, allow_missing: bool) -> np.ndarray:
-    """Frequency weights as float64, from an array or from the name of an entry."""
-    if isinstance(weights, str) and weights not in table:
-        raise InputError(f"weights names the entry {weights!r}, which the data does not have.")
-    entry = table.entry(weights) if isinstance(weights, str) else to_entry(weights, "weights")
-    if not entry.is_numeric or entry.values.ndim != 1:
-        raise InputError(f"weights must be one number per row, not {entry.values.dtype} of shape {entry.values.shape}.")
+def per_row(values: Any, what: str, table: Table) -> Entry:
+    """An argument with one value per row, given as an array or as the name of an entry."""
+    if isinstance(values, str) and values not in table:
+        raise InputError(f"{what} names the entry {values!r}, which the data does not have. {suggest(values, table)}")
+    entry = to_entry(table.source[values] if isinstance(values, str) else values, what)
+    if entry.values.ndim != 1:
+        raise InputError(f"{what} must have one value per row, not shape {entry.values.shape}.")
+    return entry
+
+
+def to_codes(ids: Any, what: str, table: Table, allow_missing: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids, sorted, and each row's position among them; -1 where the id is missing."""
+    entry = per_row(ids, what, table)
+    values, absent = np.asarray(entry.values), entry.missing()
+    if absent.any() and not allow_missing:
+        raise InputError(f'{what} is missing in row {np.argmax(absent)}. Fill it in, or pass missing="drop".')
+    if values.dtype == object:
+        raise InputError(f"{what} mixes ids of different types. Make them all text or all numbers.")
+    codes = np.full(len(values), -1)
+    names, codes[~absent] = np.unique(values[~absent], return_inverse=True)
+    return names, codes
+
+
+def to_weights(weights: Any, table: Table, allow_missing: bool, what: str = "weights") -> np.ndarray:
+    entry = per_row(weights, what, table)
+    if not entry.is_numeric:
+        raise InputError(f"{what} must be numbers, not {entry.values.dtype}.")
     values = np.asarray(entry.values, np.float64).view()
     if entry.absent is not None:
         values = np.where(entry.absent, np.nan, values)
     valid = ((values >= 0) & (values < np.inf)) | (np.isnan(values) & allow_missing)
     if not valid.all():
         row = int(np.argmin(valid))
-        raise InputError(f"weights is {values[row]} in row {row}. Weights must be finite and not negative.")
+        raise InputError(f"{what} is {values[row]} in row {row}. Weights must be finite and not negative.")
     return values
 
 
 def _suspect_chunks(entry: Entry) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """(first row, missing, infinite) for each run of rows that has a bad value."""
-    values, is_float = entry.values, entry.values.dtype.kind == "f"
+    values, is_float = entry.values, entry.values.dtype.kind == "f" and not isinstance(entry.values, jax.core.Tracer)
     if not is_float and entry.absent is None:
         return
     values = values.reshape(1) if values.ndim == 0 else values

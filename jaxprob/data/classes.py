@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.data.entries import Entry
@@ -35,7 +37,11 @@ class Classes:
             if len(np.unique(classes)) != len(classes) or self.count not in (None, len(classes)):
                 raise InputError(f"classes must be {self.count or 'all'} different labels, not {self.values!r}.")
             return classes
-        classes = _distinct(self._vector(labels)[~_absent(labels).ravel()])
+        if isinstance(labels.values, jax.core.Tracer):
+            if self.count is None:
+                raise InputError(f"The classes cannot be read off a traced data[{self.entry!r}]. Pass classes=.")
+            return np.arange(self.count)
+        classes = _distinct(self._vector(labels)[~labels.missing().ravel()])
         if classes.dtype.kind == "f":
             if not (classes == np.round(classes)).all():
                 return classes[classes == np.round(classes)]  # `encode` reports the first row that is left out
@@ -52,7 +58,9 @@ class Classes:
 
     def encode(self, labels: Entry, classes: np.ndarray, rows: np.ndarray | None) -> Entry:
         """Codes in place of labels. `rows` has the row numbers for messages, if some were dropped."""
-        values, absent = self._vector(labels), _absent(labels).ravel()
+        if isinstance(labels.values, jax.core.Tracer):
+            return Entry(self._encode_traced(labels.values.ravel(), classes))
+        values, absent = self._vector(labels), labels.missing().ravel()
         codes, known = np.zeros(len(values), np.int64), absent.copy()
         if len(classes) and (values.dtype.kind == "U") == (classes.dtype.kind == "U"):
             if len(classes) == 2:
@@ -70,6 +78,17 @@ class Classes:
             )
         return Entry(codes, absent if absent.any() else None)
 
+    def _encode_traced(self, values: Any, classes: Any) -> Any:
+        """An unknown label gets the code -1, which no likelihood accepts."""
+        if self.values is None and self.count == 2:  # the same rule as for concrete labels
+            low, high = values.min(), values.max()
+            is_positive = jnp.where(low == high, values == 1, values == high)
+            return jnp.where(
+                ((values == low) | (values == high)) & ((low < high) | (abs(1.0 * values) <= 1)), is_positive, -1
+            )
+        matches = values[:, None] == classes
+        return jnp.where(matches.any(axis=1), matches.argmax(axis=1), -1)
+
     def _vector(self, labels: Entry) -> np.ndarray:
         values = np.asarray(labels.values)
         if values.ndim == 0 or values.size != len(values):
@@ -77,12 +96,6 @@ class Classes:
         if values.dtype == object:
             raise InputError(f"data[{self.entry!r}] mixes labels of different types. Make them all text or numbers.")
         return values.ravel()
-
-
-def _absent(labels: Entry) -> np.ndarray:
-    values = np.asarray(labels.values)
-    absent = np.isnan(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
-    return absent if labels.absent is None else absent | labels.absent
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:

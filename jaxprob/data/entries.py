@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.errors import InputError
+from jaxprob.errors import TRACER_ADVICE, InputError
 
 # A sparse matrix is made dense only up to this many elements (1 GiB of float64).
 MAX_DENSIFIED = 2**27
@@ -19,6 +19,11 @@ class Entry(NamedTuple):
     @property
     def is_numeric(self) -> bool:
         return self.values.dtype.kind in "fiub"
+
+    def missing(self) -> np.ndarray:
+        values = np.asarray(self.values)
+        absent = np.isnan(values) if values.dtype.kind in "fM" else np.zeros(values.shape, bool)
+        return absent if self.absent is None else absent | self.absent
 
     def take(self, rows: np.ndarray) -> "Entry":
         return Entry(self.values[rows], None if self.absent is None else self.absent[rows])
@@ -33,14 +38,22 @@ def is_array(value: Any) -> bool:
     )
 
 
+def take_rows(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
+        return values.take(rows, axis=0)  # faster than indexing, but it would copy another layout whole
+    return values[rows]
+
+
 def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "dtypes")
 
 
-def to_entry(value: Any, what: str) -> Entry:
+def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
     """Convert an array, list, series, frame or sparse matrix. `what` names it in errors."""
     if isinstance(value, jax.core.Tracer):
-        raise InputError(f"{what} is a JAX tracer, but the drivers take concrete arrays.")
+        if traced:
+            return Entry(value)
+        raise InputError(f"{what} is a JAX tracer, but the drivers take concrete arrays. {TRACER_ADVICE}")
     if isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu":
         return Entry(value)
     if isinstance(value, np.ma.MaskedArray):

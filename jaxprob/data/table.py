@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxprob.data.classes import Classes
-from jaxprob.data.entries import Entry, is_array, is_frame, to_entry
+from jaxprob.data.entries import Entry, is_array, is_frame, take_rows, to_entry
 from jaxprob.errors import InputError, suggest
 
 
 class Table(Mapping[str, Any]):
     """Entries by name, with class labels coded and dropped rows left out. A `params` function is given one."""
 
-    def __init__(self, data: Any, coding: Classes | None = None) -> None:
+    def __init__(self, data: Any, coding: Classes | None = None, traced: bool = False) -> None:
+        """`traced` lets entries be JAX tracers."""
         if data is None:
             data = {}
         elif is_frame(data):
@@ -27,7 +28,7 @@ class Table(Mapping[str, Any]):
             )
         if not is_frame(data):
             self._names = dict.fromkeys(data)
-        self.source, self.coding = data, coding
+        self.source, self.coding, self.traced = data, coding, traced
         self.rows: np.ndarray | None = None  # the numbers of the rows that are kept, if not all are
         self._source_length = 0
         self._whole: dict[str, Entry] = {}
@@ -85,7 +86,7 @@ class Table(Mapping[str, Any]):
 
     def keep(self, mask: np.ndarray) -> "Table":
         """This table with only the marked rows, in every entry that is as long as the mask."""
-        table = Table(self.source, self.coding)
+        table = Table(self.source, self.coding, self.traced)
         table._whole = self._whole
         table._source_length = len(mask) if self.rows is None else self._source_length
         table.rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
@@ -94,6 +95,10 @@ class Table(Mapping[str, Any]):
     def has_dropped(self, name: str) -> bool:
         """Whether rows are left out of this entry."""
         return self.rows is not None and self._convert(name).values.shape[:1] == (self._source_length,)
+
+    def take(self, name: str, rows: np.ndarray) -> Any:
+        """Some rows of an entry, by an array of positions of any shape."""
+        return take_rows(self[name], rows)
 
     def row_number(self, name: str, row: int) -> int:
         """The user's number for a row of an entry."""
@@ -106,7 +111,7 @@ class Table(Mapping[str, Any]):
         if name not in self._names:
             raise InputError(f"The model reads data[{name!r}], which is not there. {suggest(name, self._names)}")
         if name not in self._whole:
-            self._whole[name] = to_entry(self.source[name], f"data[{name!r}]")
+            self._whole[name] = to_entry(self.source[name], f"data[{name!r}]", self.traced)
         return self._whole[name]
 
     def _kept(self, name: str) -> Entry:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,6 +10,8 @@ from jax import Array
 from jaxprob.errors import InputError
 from jaxprob.parameters.specs import Spec, real
 from jaxprob.priors import CoefficientPrior, Prior
+
+_LARGEST_RATE = 1e5
 
 
 def prior_on(name: str, prior: Prior | None, kind: type[Prior]) -> dict[str, Any]:
@@ -65,3 +68,12 @@ def coefficients(data: Any, intercept: bool, classes: np.ndarray | None = None) 
             "b": real(len(classes), labels=labels, reference=first),
         }
     return specs if intercept else {"w": specs["w"]}
+
+
+def draw_poisson(key: Array, rate: Array) -> Array:
+    """JAX's sampler works in float32, which distorts its draws at large rates; those come from a normal."""
+    keys, large = jax.random.split(key), rate > _LARGEST_RATE
+    # There the skew is below 0.003, so a normal with Cornish and Fisher's correction for it is as good as exact.
+    noise = jax.random.normal(keys[0], rate.shape)
+    approximate = jnp.round(rate + jnp.sqrt(rate) * noise + (noise**2 - 1) / 6)
+    return jnp.where(large, approximate.astype(int), jax.random.poisson(keys[1], jnp.where(large, 1.0, rate)))

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import random
 
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
@@ -19,6 +21,7 @@ def bernoulli(prior: Beta | None = None, *, classes: Sequence[Any] | None = None
         lambda params, data: logpdf.bernoulli(data["y"], params["p"]),
         {"p": unit_interval()},
         predict=lambda params, data: params["p"],
+        simulate=lambda key, params, data: {"y": 1 * random.bernoulli(key, params["p"], (len(data["y"]),))},
         classes=Classes("y", classes, count=2),
         **prior_on("p", prior, Beta),
     )
@@ -30,6 +33,7 @@ def binomial(prior: Beta | None = None) -> Model:
         lambda params, data: logpdf.binomial(column(data, "y"), column(data, "n"), params["p"]),
         lambda data: {"p": unit_interval(np.shape(data["y"])[:1])},
         predict=lambda params, data: params["p"] * column(data, "n"),
+        simulate=lambda key, params, data: {"y": random.binomial(key, column(data, "n"), params["p"]).astype(int)},
         independent_rows=True,
         **prior_on("p", prior, Beta),
     )
@@ -43,6 +47,9 @@ def categorical(prior: Dirichlet | None = None, *, classes: Sequence[Any] | None
         lambda params, data: logpdf.categorical(data["y"], params["p"]),
         lambda data: {"p": simplex(len(data.classes), labels=data.classes.tolist())},
         predict=lambda params, data: params["p"],
+        simulate=lambda key, params, data: {
+            "y": random.categorical(key, jnp.log(params["p"]), shape=(len(data["y"]),))
+        },
         classes=Classes("y", classes, count, keep_empty=True),
         **arguments,
     )

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, random
 
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
-from jaxprob.models.parts import coefficient_prior, coefficients, column, linear_predictor
+from jaxprob.models.parts import coefficient_prior, coefficients, column, draw_poisson, linear_predictor
 from jaxprob.parameters.specs import positive
 from jaxprob.priors import CoefficientPrior
 
@@ -23,6 +23,7 @@ def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool 
         lambda params, data: logpdf.normal(column(data, "y"), linear_predictor(params, data), params["sigma"]),
         lambda data: {**coefficients(data, intercept), "sigma": positive()},
         predict=linear_predictor,
+        simulate=_draw_normal,
         notes=_unbiased_variance,
         **coefficient_prior(prior),
     )
@@ -48,6 +49,9 @@ def logistic_regression(
         lambda params, data: logpdf.bernoulli_logit(data["y"], linear_predictor(params, data)),
         lambda data: coefficients(data, intercept),
         predict=lambda params, data: jax.nn.sigmoid(linear_predictor(params, data)),
+        simulate=lambda key, params, data: {
+            "y": 1 * random.bernoulli(key, jax.nn.sigmoid(linear_predictor(params, data)))
+        },
         classes=Classes("y", classes, count=2),
         **coefficient_prior(prior),
     )
@@ -64,6 +68,7 @@ def softmax_regression(
         lambda params, data: logpdf.categorical_logit(data["y"], linear_predictor(params, data)),
         lambda data: coefficients(data, intercept, data.classes),
         predict=lambda params, data: jax.nn.softmax(linear_predictor(params, data)),
+        simulate=lambda key, params, data: {"y": random.categorical(key, linear_predictor(params, data))},
         classes=Classes("y", classes),
         **coefficient_prior(prior),
     )
@@ -75,6 +80,7 @@ def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool
         lambda params, data: logpdf.poisson_log(column(data, "y"), linear_predictor(params, data)),
         lambda data: coefficients(data, intercept),
         predict=_exponential_mean,
+        simulate=lambda key, params, data: {"y": draw_poisson(key, _exponential_mean(params, data))},
         **coefficient_prior(prior),
     )
 
@@ -89,12 +95,23 @@ def negative_binomial_regression(*, prior: CoefficientPrior | None = None, inter
         log_likelihood,
         lambda data: {**coefficients(data, intercept), "size": positive()},
         predict=_exponential_mean,
+        simulate=_draw_negative_binomial,
         **coefficient_prior(prior),
     )
 
 
 def _exponential_mean(params: Any, data: Any) -> Array:
     return jnp.exp(linear_predictor(params, data))
+
+
+def _draw_normal(key: Array, params: Any, data: Any) -> dict[str, Array]:
+    mean = linear_predictor(params, data)
+    return {"y": mean + params["sigma"] * random.normal(key, mean.shape)}
+
+
+def _draw_negative_binomial(key: Array, params: Any, data: Any) -> dict[str, Array]:
+    keys, mean, size = random.split(key), _exponential_mean(params, data), jnp.minimum(params["size"], 1e12)
+    return {"y": draw_poisson(keys[0], mean * random.gamma(keys[1], size, mean.shape) / size)}
 
 
 def _unbiased_variance(fit: Any) -> list[str]:

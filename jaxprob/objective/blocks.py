@@ -1,7 +1,7 @@
 """The objective that solvers call: kernels summed over blocks of rows."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.data.entries import take_rows
 from jaxprob.objective import runtime
 from jaxprob.objective.predictor_hessian import predictor_kernel
 from jaxprob.objective.problem import Problem, to_working
@@ -100,6 +101,19 @@ class Objective:
     def product(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a vector, with no Hessian formed."""
         return self._run("curvature", self.program.curvature_kernel, x, to_working(direction[None]))[2][0]
+
+    def influences(self, x: np.ndarray, basis: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Block by block, the rows, and the slope of each one's log-likelihood along each column of `basis`."""
+        directions = np.zeros((self.size, self.size), self.problem.dtype)
+        directions[: basis.shape[1]] = basis.T
+        arguments = to_working(x), directions
+        kernel = runtime.compiled(
+            ("influence", self.program.key), self.program.influence_kernel, *arguments, self._block(self._spans[0])
+        )
+        for span in self._spans:
+            skipped = span.start - min(span.start, self.rows - self.block_rows)
+            slopes = np.asarray(kernel(*arguments, self._block(span)), np.float64)
+            yield slice(span.start, span.stop), slopes[skipped : skipped + len(span), : basis.shape[1]]
 
     def value(self, x: np.ndarray) -> float:
         """The loss, by a kernel that is compiled already if that costs little."""
@@ -216,10 +230,3 @@ def place(inputs: Inputs) -> Inputs:
     """Put large arrays on the device once, not at every call."""
     least = _SMALL_ARRAY if runtime.on_cpu() else 0
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) and a.nbytes > least else a, inputs)
-
-
-def take_rows(values: Any, rows: np.ndarray) -> Any:
-    is_contiguous = isinstance(values, np.ndarray) and values.flags.c_contiguous
-    return (
-        values.take(rows, axis=0) if is_contiguous else values[rows]
-    )  # take is faster, but copies other layouts whole

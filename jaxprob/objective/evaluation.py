@@ -1,6 +1,10 @@
-"""Evaluating a user's function at given parameters: predictions, and derived quantities with their Jacobians."""
+"""Evaluating a user's function at given parameters: predictions, simulations, and Jacobians of derived quantities.
 
-from collections.abc import Callable, Sequence
+Leaves and entries may be batched, and the results then gain that axis.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import jax
@@ -8,49 +12,109 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.data.batched import Batched, count_members, member_of
 from jaxprob.data.checks import require_finite
 from jaxprob.data.table import Table
 from jaxprob.objective import runtime
-from jaxprob.objective.indexing import require_indices_in_range
+from jaxprob.objective.indexing import index_sources, require_indices_in_range
 from jaxprob.objective.problem import constants_of, to_working
 from jaxprob.parameters.structure import Structure
-from jaxprob.tracing.trace import trace
+from jaxprob.tracing.trace import Trace, trace, working_dtype
+
+PIECE_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}
 
 
-def evaluate(
-    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[np.ndarray], data: Any
-) -> Any:
+def evaluate(function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any) -> Any:
     """`function(params, data)` as NumPy, with the data checked as it is for a fit."""
-    table = Table(data)
+    count = count_members(params=dict(enumerate(leaves)), data=data)
+    table = Table(member_of(data, 0))
     traced = trace(function, what, structure, table)
+    marked = {
+        name: data[name] for name in traced.entries if isinstance(data, Mapping) and isinstance(data[name], Batched)
+    }
     require_finite(table, traced.entries)
-    require_indices_in_range(traced, table, lambda: leaves)
-    arguments = (
-        list(map(to_working, leaves)),
-        [to_working(table[name]) for name in traced.entries],
-        constants_of(traced),
-    )
-    run = runtime.compiled(("call", traced.key), lambda *a: traced.graph.evaluate(traced.known(*a)), *arguments)
-    return traced.tree.unflatten([np.array(result) for result in run(*arguments)])
+    require_finite(Table({name: values.entry.values for name, values in marked.items()}), marked)
+    for member in extreme_members(traced, marked):
+        require_indices_in_range(
+            traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves]
+        )
+
+    def call(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
+        return traced.graph.evaluate(traced.known(leaves, entries, constants))
+
+    entries = [marked[name] if name in marked else table[name] for name in traced.entries]
+    return traced.tree.unflatten(_run(("call", traced.key), call, traced, list(leaves), entries, count))
 
 
-def linearise(function: Callable[[Any], Any], structure: Structure, leaves: Sequence[np.ndarray]) -> tuple[Any, Any]:
+def linearise(function: Callable[[Any], Any], structure: Structure, leaves: Sequence[Any]) -> tuple[Any, Any]:
     """`function(params)` as NumPy, and its Jacobian, whose last axis runs over all elements."""
     traced = trace(
         lambda params, _: jax.tree.map(lambda v: jnp.asarray(v, float), function(params)), "fn", structure, Table({})
     )
 
-    def both(leaves: list[Array], constants: tuple[Any, ...]) -> tuple[list[Array], list[Array]]:
+    def both(leaves: list[Array], _: list[Array], constants: tuple[Any, ...]) -> list[Array]:
         def call(point: list[Array]) -> list[Array]:
             return traced.graph.evaluate(traced.known(point, (), constants))
 
         values = call(leaves)
-        return values, [
+        is_tall = sum(value.size for value in values) > structure.size
+        return values + [
             jnp.concatenate([part.reshape(*value.shape, -1) for part in parts], axis=-1)
-            for value, parts in zip(values, jax.jacrev(call)(leaves), strict=True)
+            for value, parts in zip(values, (jax.jacfwd if is_tall else jax.jacrev)(call)(leaves), strict=True)
         ]
 
-    arguments = list(map(to_working, leaves)), constants_of(traced)
-    results = runtime.compiled(("linearise", traced.key), both, *arguments)(*arguments)
-    values, jacobians = (traced.tree.unflatten([np.array(part) for part in parts]) for parts in results)
-    return values, jacobians
+    results = _run(
+        ("linearise", traced.key), both, traced, list(leaves), [], count_members(params=dict(enumerate(leaves)))
+    )
+    return traced.tree.unflatten(results[: len(results) // 2]), traced.tree.unflatten(results[len(results) // 2 :])
+
+
+def extreme_members(traced: Trace, marked: Mapping[str, Batched]) -> set[int]:
+    """The first member, and those that hold the least and the greatest value of each entry that an index comes from."""
+    names = [name for name in index_sources(traced) if name in marked and marked[name].entry.is_numeric]
+    arrays = [np.asarray(marked[name]).reshape(len(marked[name]), -1) for name in names]
+    return {0, *(int(at(values) // values.shape[1]) for values in arrays for at in (np.nanargmin, np.nanargmax))}
+
+
+def _run(
+    key: Hashable,
+    function: Callable[..., list[Array]],
+    traced: Trace,
+    leaves: list[Any],
+    entries: list[Any],
+    count: int | None,
+) -> list[np.ndarray]:
+    def arguments(members: np.ndarray) -> tuple[Any, ...]:
+        def pick(value: Any) -> Any:
+            return to_working(value.take(members).values if isinstance(value, Batched) else value)
+
+        return list(map(pick, leaves)), list(map(pick, entries)), constants_of(traced)
+
+    if count is None:
+        given = arguments(np.zeros(1, int))
+        return [np.array(result) for result in runtime.compiled(key, function, *given)(*given)]
+
+    graph, axes = (
+        traced.graph,
+        [[0 if isinstance(value, Batched) else None for value in part] for part in (leaves, entries)],
+    )
+    varying = [
+        slot
+        for slot, axis in zip([*traced.leaves, *traced.entries.values()], axes[0] + axes[1], strict=True)
+        if axis == 0
+    ]
+    largest = max([1, *(prod(graph.shape(slot)) for slot in graph.downstream(varying))])
+    size = max(1, min(PIECE_ELEMENTS["cpu" if runtime.on_cpu() else "accelerator"] // largest, 2**14))
+    size = min(1 << (size.bit_length() - 1), 1 << (count - 1).bit_length())
+    first = arguments(np.resize(np.arange(count), size))
+    executable = runtime.compiled((key, str(axes)), jax.vmap(function, (*axes, None)), *first)
+    results = [np.empty((count, *part.shape[1:]), part.dtype) for part in executable.out_info]
+
+    def fill(start: int) -> int:
+        members = np.arange(start, min(start + size, count))
+        for result, part in zip(results, executable(*arguments(np.resize(members, size))), strict=True):
+            result[start : start + size] = np.asarray(part)[: len(members)]
+        return len(members)
+
+    runtime.for_each(fill, range(0, count, size), working_dtype(float), lambda _: None)
+    return results

@@ -16,6 +16,7 @@ from jaxprob.objective.problem import constants_of, to_working
 from jaxprob.tracing.graph import Graph, Node, Slot
 from jaxprob.tracing.trace import Trace
 
+_LOOPS = ("scan", "while", "cond")
 _RESHAPING = ("broadcast_in_dim", "concatenate", "convert_element_type", "reshape", "squeeze")
 
 
@@ -23,7 +24,7 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
     """Check every index that comes from the data. `leaves` gives parameter values to try, should any be needed."""
     graph = traced.graph
     lookups = [node for node in graph.nodes if _is_lookup(node)]
-    loops = [node for node in graph.nodes if node.name in ("scan", "while", "cond")]
+    loops = [node for node in graph.nodes if node.name in _LOOPS]
     if not lookups and not loops:
         return
     given = [*traced.entries.values(), *graph.constants]
@@ -42,6 +43,14 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
     if loops:
         names = traced.sources([slot for node in loops for slot in node.inputs if slot in integers])
         _check_loops(traced, table, leaves(), names)
+
+
+def index_sources(traced: Trace) -> list[str]:
+    """The entries that any index may be computed from."""
+    graph = traced.graph
+    slots = [slot for node in graph.nodes if _is_lookup(node) for slot in _index_slots(node)]
+    slots += [slot for node in graph.nodes if node.name in _LOOPS for slot in node.inputs if not graph.is_float(slot)]
+    return traced.sources(slots) if slots else []
 
 
 def _is_lookup(node: Node) -> bool:

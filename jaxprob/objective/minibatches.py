@@ -1,5 +1,6 @@
 """The loss on a few rows at a time, as JAX code for the loops of first-order solvers."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
@@ -11,7 +12,7 @@ from jax import Array
 
 from jaxprob.errors import InputError
 from jaxprob.objective import runtime
-from jaxprob.objective.blocks import place, take_rows
+from jaxprob.objective.blocks import place
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.tracing.fingerprint import fingerprint_call
@@ -63,7 +64,7 @@ class Minibatches:
         if indices is None:
             return self._common
         entries = tuple(
-            to_working(take_rows(self.problem.table[name], indices)) if name in self._drawn else shared
+            to_working(self.problem.table.take(name, indices)) if name in self._drawn else shared
             for name, shared in zip(self.program.likelihood.entries, self._common.entries, strict=True)
         )
         weights = self.problem.weights
@@ -90,8 +91,11 @@ class Minibatches:
         if key is None:
             return runtime.compiled(("loop", fingerprint_call(function, *arguments)), function, *arguments)
         is_tiny = self._step_elements <= _TINY_STEP and self.program.operations <= _PLAIN and runtime.on_cpu()
-        function = runtime.as_one_kernel(function) if is_tiny else function
-        return runtime.compiled(("loop", key, self.program.key, self.batch_size), function, *arguments)
+        key = ("loop", key, self.program.key, self.batch_size)
+        if is_tiny:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA refuses the hint for some operations
+                return runtime.compiled(key, runtime.as_one_kernel(function), *arguments)
+        return runtime.compiled(key, function, *arguments)
 
     @property
     def _step_elements(self) -> int:

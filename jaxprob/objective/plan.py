@@ -17,8 +17,8 @@ _LEAST_WORK = 2**19  # rows times parameters times width, below which looking fo
 _NARROWEST = 16  # so that a narrow model's many temporaries stay in cache too
 
 
-def plan_objective(problem: Problem) -> Objective:
-    """The fastest way to evaluate a problem that gives the whole-data answer."""
+def plan_objective(problem: Problem, true_rows: bool = False) -> Objective:
+    """The fastest way to evaluate a problem that gives the whole-data answer. `true_rows` rules out moments."""
     rows, table, size = problem.rows or 1, problem.table, problem.layout.size
     graph = problem.likelihood.graph
     columns = sum(prod(table[name].shape[1:]) for name in problem.row_entries)
@@ -27,7 +27,7 @@ def plan_objective(problem: Problem) -> Objective:
         widest = max(prod(graph.shape(slot)) // rows for slot in graph.used if rows in graph.shape(slot))
         block = _block_rows(max(columns, widest, _NARROWEST), size)
         try:
-            objective = _from_moments(problem, columns) if rows > 2 * block else None
+            objective = _from_moments(problem, columns) if rows > 2 * block and not true_rows else None
             objective = objective or Objective(problem, *problem.resize(block if 2 * rows > 3 * block else rows))
         except DependentRows:
             pass

@@ -1,6 +1,7 @@
 """A model bound to checked data: what is traced, which rows count, and what is estimated."""
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -41,11 +42,13 @@ class Problem:
         fixed: Mapping[str, Any] | None = None,
         weights: Any = None,
         drop_missing: bool = False,
+        extras: Mapping[str, np.ndarray] | None = None,
+        traced: bool = False,
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"model must be a jp.Model, not {model!r:.80}. Call a built-in one: jp.models.ridge().")
+        """`extras` are arrays that stay aligned with the rows. `traced` lets entries be JAX tracers."""
         self.model, self.dtype = model, working_dtype(float)
-        self.table = Table(data, model.classes)
+        self.table = Table(data, model.classes, traced)
+        self.extras = dict(extras or {})
         self.weights = None if weights is None else to_weights(weights, self.table, drop_missing)
         self.dropped = np.empty(0, int)  # rows with a missing value
         self._resized: dict[tuple[int, bool], tuple[Trace, Axes]] = {}
@@ -53,16 +56,31 @@ class Problem:
         self.unscanned = list(self.likelihood.entries) if not drop_missing else []
         self.scan(name for name in self.unscanned if self.table[name].size <= LARGEST_SCANNED)
 
-        self.prior, identified = None, []
+        self.prior, self.identified = None, []
         if use_prior and (log_prior := model.log_prior) is not None:
-            self.prior = trace(lambda params, _: log_prior(params), "log_prior", self.structure, Table({}))
+            self.prior = trace(
+                lambda params, _: log_prior(params), "log_prior", self.structure, Table({}, traced=traced)
+            )
             check_output(self.prior, "log_prior")
-            identified = [i for i, slot in enumerate(self.prior.leaves) if slot in self.prior.graph.used]
-        self.layout = Layout(self.structure, {} if init is None else init, {} if fixed is None else fixed, identified)
+            self.identified = [i for i, slot in enumerate(self.prior.leaves) if slot in self.prior.graph.used]
+        self.layout = Layout(
+            self.structure, {} if init is None else init, {} if fixed is None else fixed, self.identified, traced
+        )
         self.program = Program(self.layout, self.likelihood, self.prior)
         self.n_obs = float(self.weights.sum()) if self.weights is not None else self.rows or self.length
+        self.classes = self.table.classes if model.classes else None
         if self.weights is not None:
             self.require_independent("Weights")
+
+    def for_member(self, entries: Mapping[str, Any], weights: Any, extras: Any, start: Any, held: Any) -> "Problem":
+        """This problem with other values of the same shapes, which are taken as checked."""
+        member, table = copy.copy(self), self.table
+        read = {name: table[name] for name in self.likelihood.entries}
+        member.table = Table({**{name: table.source[name] for name in table}, **read, **entries})
+        member.weights, member.extras, member.unscanned = weights, extras, []
+        member.n_obs = self.n_obs if weights is None else float(weights.sum())
+        member.layout = self.layout.at(start, held)
+        return member
 
     def scan(self, names: Iterable[str] | None = None) -> None:
         """Refuse non-finite values in these entries, or in all that are not scanned yet."""
@@ -151,16 +169,19 @@ class Problem:
             if self._drop_missing(complete_rows(self.table, self.likelihood.entries, self.length)):
                 self._trace(drop_missing)
             require_finite(self.table, self.likelihood.entries)
+        for name, values in self.extras.items():
+            if len(values) != self.length:
+                raise InputError(f"{name} has {len(values)} values, but there are {self.length} rows.")
 
     def _drop_unweighted(self, drop_missing: bool) -> bool:
         """Delete the rows of weight 0. If the model holds something of the old length, they are masked instead."""
-        everything = self.table, self.weights, self.dropped
+        everything = self.table, self.weights, self.extras, self.dropped
         with contextlib.suppress(InputError):
             self._keep(np.asarray(self.weights) > 0)
             self._trace(drop_missing)
             if self.rows == len(np.asarray(self.weights)) and any(map(self.table.has_dropped, self.likelihood.entries)):
                 return True
-        self.table, self.weights, self.dropped = everything
+        self.table, self.weights, self.extras, self.dropped = everything
         return False
 
     def _drop_missing(self, complete: np.ndarray) -> bool:
@@ -175,6 +196,9 @@ class Problem:
 
     def _keep(self, mask: np.ndarray) -> None:
         self.table = self.table.keep(mask)
+        self.extras = {
+            name: values[mask] if len(values) == len(mask) else values for name, values in self.extras.items()
+        }
         if self.weights is not None:
             if len(self.weights) != len(mask):
                 raise InputError(f"weights has {len(self.weights)} rows, but the data has {len(mask)}.")
@@ -184,15 +208,15 @@ class Problem:
         model = self.model
         if model.classes is not None:
             self._require_rows([model.classes.entry])
-        declared = self._declare(model.params, drop_missing) if callable(model.params) else model.params
-        self.structure = Structure(declared, model.hyper or {})
+        self.declared = self._declare(model.params, drop_missing) if callable(model.params) else model.params
+        self.structure = Structure(self.declared, model.hyper or {})
         self.likelihood = trace(model.log_likelihood, "log_likelihood", self.structure, self.table)
         lengths = self._require_rows(self.likelihood.entries)
         self.rows = check_output(self.likelihood, "log_likelihood", lengths)
         counts = Counter(lengths.values())
         longest_usual = max(counts, key=lambda length: (length >= (self.rows or 0), counts[length], length), default=0)
         self.length = self.rows if self.rows is not None and self.rows in counts else longest_usual
-        if self.dtype == np.float32:
+        if self.dtype == np.float32 and not self.table.traced:
             for name in lengths:
                 values = self.table[name]
                 if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) >= 2**31:

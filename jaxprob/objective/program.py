@@ -1,5 +1,6 @@
 """The loss as a pure JAX function of the coordinates, and its derivatives."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from math import prod
@@ -56,6 +57,14 @@ class Program:
         graph = self.likelihood.graph
         return max((prod(graph.shape(slot)) for slot in graph.downstream(self.estimated)), default=1)
 
+    def without_constants(self) -> "Program":
+        """This program without the values of captured arrays, which are inputs, so that a cache may keep it."""
+        likelihood, prior = (trace and copy.copy(trace) for trace in (self.likelihood, self.prior))
+        for trace in filter(None, (likelihood, prior)):
+            trace.graph = copy.copy(trace.graph)
+            trace.graph.constants = dict.fromkeys(trace.graph.constants)
+        return Program(self.layout, cast(Trace, likelihood), prior)
+
     def known(self, x: Array, inputs: Inputs) -> dict[Slot, Any]:
         return self.likelihood.known(self.layout.to_leaves(jnp, x, inputs.held), inputs.entries, inputs.constants)
 
@@ -104,6 +113,18 @@ class Program:
             return Derivatives(value, extra, gradient, lambda tangent: pull(tangent)[0])
         gradient, product, (value, extra) = jax.linearize(first, at, has_aux=True)
         return Derivatives(value, extra, gradient, product)
+
+    def influence_kernel(self, x: Array, directions: Array, inputs: Inputs) -> Array:
+        """The slope of each row's log-likelihood along each row of `directions`, as (rows, directions)."""
+
+        def rows(point: Array) -> Array:
+            return jnp.asarray(self.likelihood.graph.evaluate(self.known(point, inputs))[0], float).ravel()
+
+        if "custom_vjp_call" in self.operations:
+            values, pull = jax.vjp(rows, x)
+            push = jax.vjp(lambda cotangent: pull(cotangent)[0], values)[1]
+            return jnp.asarray(map_tangents(lambda tangent: push(tangent)[0], directions, self.largest_value).T)
+        return jnp.asarray(map_tangents(jax.linearize(rows, x)[1], directions, self.largest_value).T)
 
     def gradient_kernel(self, x: Array, inputs: Inputs) -> Array:
         gradient, (value, log_likelihood) = self.gradient(lambda point: self.loss(point, inputs), x)

@@ -5,8 +5,8 @@ import functools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -60,14 +60,28 @@ def compiled(
     """
     leaves, tree = jax.tree.flatten(arguments)
     signature = tuple([(leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves])
-    key = _Hashed((key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick, unfused))
+    key = key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick, unfused
+
+    def build() -> Any:
+        lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
+        return _compile_quickly(lowered, options) if quick and on_cpu() else lowered.compile(options)
+
+    return _cached(key, build)
+
+
+def jitted(key: Hashable, function: Callable[..., Any]) -> Any:
+    """`function` under `jit`, for a caller's own transformations. It must hold none of the user's arrays."""
+    return _cached(key, lambda: jax.jit(function))
+
+
+def _cached(key: Hashable, build: Callable[[], Any]) -> Any:
+    key = _Hashed(key)
     with _lock:
         if (executable := _executables.get(key)) is not None:
             _executables.move_to_end(key)
             return executable
-    lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
-    options: dict[str, Any] = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
-    executable = _compile_quickly(lowered, options) if quick and on_cpu() else lowered.compile(options)
+    executable = build()
     with _lock:
         _executables[key] = executable
         if len(_executables) > CACHE_SIZE:
@@ -124,13 +138,49 @@ def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype:
     count = min(len(items), core_count() if on_cpu() else 1)
     if count == 1:
         return [function(items)]
+    runs = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+    return list(_pool().map(_in_this_scope(function, dtype), runs))
+
+
+def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, report: Callable[[int], None]) -> None:
+    """Call `function` on each item, on every core, and `report` the sum of what the calls return.
+
+    An error or Ctrl-C stops the work after the calls that are running.
+    """
+    queue, lock, stop, done = iter(items), threading.Lock(), threading.Event(), [0]
+
+    def work(_: None) -> None:
+        while not stop.is_set():
+            with lock:
+                item = next(queue, None)
+            if item is None:
+                return
+            amount = function(item)
+            with lock:
+                done[0] += amount
+
+    # Two threads keep an accelerator busy: one prepares a piece while the other's runs.
+    futures = [_pool().submit(_in_this_scope(work, dtype), None) for _ in range(core_count() if on_cpu() else 2)]
+    try:
+        while True:
+            finished, running = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)
+            for future in finished:
+                future.result()
+            report(done[0])
+            if not running:
+                return
+    finally:
+        stop.set()
+
+
+def _in_this_scope(function: Callable[[T], R], dtype: np.dtype) -> Callable[[T], R]:
     device = jax.config.jax_default_device  # type: ignore[attr-defined,unused-ignore]
 
-    def work(i: int) -> R:
+    def call(argument: T) -> R:
         with precision(dtype), jax.default_device(device):  # both are per thread
-            return function(items[i * len(items) // count : (i + 1) * len(items) // count])
+            return function(argument)
 
-    return list(_pool().map(work, range(count)))
+    return call
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 A domain has one coordinate per distinct element, so a bound on a coordinate is a bound on that element.
 The coordinate of a held element is the element's own value. `to_value` runs on NumPy (complex too, which
-gives its Jacobian) and on JAX.
+gives its Jacobian) and on JAX, with any leading axes.
 """
 
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Domain:
         return value.ravel()
 
     def to_value(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
-        return u.reshape(shape)
+        return u.reshape(u.shape[:-1] + shape)
 
     def gauge(self, xp: Any, u: Array, held: np.ndarray) -> Array:
         """A penalty that is zero at the optimum and pins the redundant coordinates."""
@@ -92,12 +92,13 @@ class Simplex(Domain):
 
     def to_value(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
         if not held.any():
-            return u / u.sum()
-        return xp.where(held, u, (1 - (u * held).sum()) * u / (u * ~held).sum())
+            return u / u.sum(axis=-1, keepdims=True)
+        rest, total = (1 - (u * held).sum(axis=-1, keepdims=True)), (u * ~held).sum(axis=-1, keepdims=True)
+        return xp.where(held, u, rest * u / total)
 
     def gauge(self, xp: Any, u: Array, held: np.ndarray) -> Array:
         # Times the number of rows, this turns a multinomial into independent Poissons, which is convex in u.
-        total = (u * ~held).sum()
+        total = (u * ~held).sum(axis=-1)
         return total - 1 - xp.log(total)
 
 
@@ -138,12 +139,13 @@ class Ordered(Domain):
 
     def to_value(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
         if not held.any():
-            return xp.cumsum(u)
+            return xp.cumsum(u, axis=-1)
+        u = xp.moveaxis(u, -1, 0)
         values = [u[0] if held[0] else u[self._ceilings(held)[0]] - u[0]]
         for j, ceiling in list(enumerate(self._ceilings(held)))[1:]:
             room = u[ceiling] - values[-1] if ceiling >= 0 else 1.0
             values.append(u[j] if held[j] else values[-1] + u[j] * room)
-        return xp.stack(values)
+        return xp.stack(values, axis=-1)
 
     @staticmethod
     def _ceilings(held: np.ndarray) -> np.ndarray:
@@ -204,27 +206,27 @@ class Covariance(Domain):
     def to_value(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
         size, eye = shape[0], np.eye(shape[0], dtype=bool)
         square, mask = self._spread(xp, u, shape), self._spread(np, held, shape).astype(bool)
-        scale = xp.diagonal(square) if self.diagonal == 0 else xp.ones(size, u.dtype)
+        scale = xp.diagonal(square, axis1=-2, axis2=-1) if self.diagonal == 0 else xp.ones_like(square[..., 0])
         if np.diag(mask).any():
             scale = xp.where(np.diag(mask), xp.sqrt(xp.where(np.diag(mask), scale, 1.0)), scale)
-        scales = scale[:, None] * scale[None, :]
-        correlation, room = xp.zeros(shape, u.dtype), xp.ones(size, u.dtype)
+        scales = scale[..., :, None] * scale[..., None, :]
+        correlation, room = xp.zeros_like(square), xp.ones_like(scale)
         for j in range(size - 1):  # add the Cholesky factor's columns one at a time
             below, root = np.arange(size) > j, xp.sqrt(room)
-            partial = square[:, j] * below
+            partial = square[..., j] * below
             if (mask[:, j] & below).any():
-                wanted = square[:, j] / scales[:, j] - correlation[:, j]
-                partial = xp.where(mask[:, j] & below, wanted / (root * root[j]), partial)
+                wanted = square[..., j] / scales[..., j] - correlation[..., j]
+                partial = xp.where(mask[:, j] & below, wanted / (root * root[..., j, None]), partial)
             column = (partial + eye[j]) * root
-            correlation = correlation + column[:, None] * column[None, :]
+            correlation = correlation + column[..., :, None] * column[..., None, :]
             room = room * (1 - partial) * (1 + partial)
         # A held element can put the matrix outside the domain, which the square root reports as NaN.
-        valid = 1 + 0 * xp.sqrt(room[-1]) if (mask & ~eye).any() else 1
+        valid = 1 + 0 * xp.sqrt(room[..., -1, None, None]) if (mask & ~eye).any() else 1
         return xp.where(mask, square, xp.where(eye, 1.0, correlation) * scales) * valid
 
     def _spread(self, xp: Any, u: Array, shape: Shape) -> Array:
         owners = self.owners(shape)
-        return u[owners] * (owners >= 0)
+        return u[..., owners] * (owners >= 0)
 
     @staticmethod
     def _standardise(value: np.ndarray) -> np.ndarray:

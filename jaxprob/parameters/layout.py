@@ -1,8 +1,10 @@
 """The flat vector of coordinates behind a model's parameters, given what is held."""
 
+import copy
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxprob.errors import InputError
@@ -27,11 +29,16 @@ class Layout:
     """
 
     def __init__(
-        self, structure: Structure, init: Mapping[str, Any], fixed: Mapping[str, Any], identified: Collection[int] = ()
+        self,
+        structure: Structure,
+        init: Mapping[str, Any],
+        fixed: Mapping[str, Any],
+        identified: Collection[int] = (),
+        traced: bool = False,
     ) -> None:
-        """`identified` lists the leaves that the prior in use reads."""
+        """`identified` lists the leaves that the prior in use reads. With `traced`, a tracer keeps the spec's start."""
         self.structure = structure
-        values, masks = _starting_values(structure, init, fixed, identified)
+        values, masks = _starting_values(structure, init, fixed, identified, traced)
         self.places: list[Place] = []
         start, lower, upper, held_values = [np.empty(0)], [np.empty(0)], [np.empty(0)], [np.empty(0)]
         size = held_size = 0
@@ -52,7 +59,7 @@ class Layout:
         self.size = size
         self.pinned = np.zeros(size, bool)
         self.unchosen = np.zeros(size, bool)  # coordinates whose start nobody chose
-        named = {i for key in init for i, _, _ in structure.assign(key, init[key], "init")}
+        named = {change[1] for change in list_changes(structure, "init", init)}
         for i, (leaf, span, held) in enumerate(self.places):
             if held is not None:
                 self.pinned[span] = held
@@ -79,18 +86,30 @@ class Layout:
 
     def to_leaves(self, xp: Any, x: Array, held: Array) -> list[Array]:
         return [
-            held[span].reshape(leaf.spec.shape)
+            held[..., span].reshape(held.shape[:-1] + leaf.spec.shape)
             if mask is None
-            else leaf.spec.domain.to_value(xp, x[span], mask, leaf.spec.shape)
+            else leaf.spec.domain.to_value(xp, x[..., span], mask, leaf.spec.shape)
             for leaf, span, mask in self.places
         ]
 
     def to_elements(self, x: np.ndarray) -> np.ndarray:
-        """Every element on the user's scale, as one vector."""
-        return np.concatenate([np.empty(0), *(leaf.ravel() for leaf in self.to_leaves(np, x, self.held))])
+        """Every element on the user's scale, along the last axis."""
+        elements = np.empty((*x.shape[:-1], self.structure.size))
+        for place, values in zip(self.places, self.to_leaves(np, x, self.held), strict=True):
+            leading = values.shape[: values.ndim - len(place.leaf.spec.shape)]
+            elements[..., place.leaf.elements] = values.reshape(*leading, place.leaf.spec.init.size)
+        return elements
+
+    def at(self, start: Array, held: Array) -> "Layout":
+        """This layout with other starting and held values, which may have a leading axis."""
+        layout = copy.copy(self)
+        layout.start, layout.held = start, held
+        return layout
 
     def gauge(self, xp: Any, x: Array) -> Array:
-        return sum(leaf.spec.domain.gauge(xp, x[span], held) for leaf, span, held in self.variables if held is not None)
+        return sum(
+            leaf.spec.domain.gauge(xp, x[..., span], held) for leaf, span, held in self.variables if held is not None
+        )
 
     def owners(self) -> np.ndarray:
         """For each element, the index of its coordinate, or -1 if it is not estimated."""
@@ -103,23 +122,31 @@ class Layout:
 
     def push_forward(self, x: np.ndarray, directions: np.ndarray, absolute: bool = False) -> np.ndarray:
         """How every element changes along each column of `directions`; with `absolute`, if nothing cancelled."""
-        pushed = np.zeros((self.structure.size, directions.shape[1]))
+        pushed = np.zeros((*x.shape[:-1], self.structure.size, directions.shape[-1]))
         directions = abs(directions) if absolute else directions
         for leaf, span, held in self.places:
-            domain = leaf.spec.domain
+            domain, along = leaf.spec.domain, directions[..., span, :]
             if held is not None and domain.elementwise:
-                pushed[leaf.elements] = directions[span]
+                pushed[..., leaf.elements, :] = along
             elif held is not None:
                 # The complex step gives derivatives to full precision with nothing to compile.
-                steps = x[span] + 1e-150j * np.eye(held.size)
-                columns = [domain.to_value(np, u, held, leaf.spec.shape).imag.ravel() for u in steps]
-                jacobian = 1e150 * np.transpose(columns)
-                pushed[leaf.elements] = (abs(jacobian) if absolute else jacobian) @ directions[span]
+                steps = x[..., None, span] + 1e-150j * np.eye(held.size)
+                columns = 1e150 * domain.to_value(np, steps, held, leaf.spec.shape).imag
+                jacobian = columns.reshape(*steps.shape[:-1], -1).swapaxes(-1, -2)
+                pushed[..., leaf.elements, :] = (abs(jacobian) if absolute else jacobian) @ along
         return pushed
 
 
+def list_changes(structure: Structure, argument: str, given: Any) -> list[tuple[str, int, tuple[int, ...] | None, Any]]:
+    """(key, leaf, element or None, value) for all that `init` or `fixed` sets: whole leaves first, then elements."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{argument} must map names to values, not be a {type(given).__name__}.")
+    changes = [(key, *change) for key in given for change in structure.assign(key, given[key], argument)]
+    return sorted(changes, key=lambda change: change[2] is not None)
+
+
 def _starting_values(
-    structure: Structure, init: Mapping[str, Any], fixed: Mapping[str, Any], identified: Collection[int]
+    structure: Structure, init: Mapping[str, Any], fixed: Mapping[str, Any], identified: Collection[int], traced: bool
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each leaf's starting value, and the mask of its held coordinates."""
     leaves = structure.leaves
@@ -127,12 +154,11 @@ def _starting_values(
     owners = [leaf.spec.domain.owners(leaf.spec.shape) for leaf in leaves]
     masks = [np.full(own.max(initial=-1) + 1, leaf.is_hyper) for leaf, own in zip(leaves, owners, strict=True)]
     for argument, given in (("init", init), ("fixed", fixed)):
-        if not isinstance(given, Mapping):
-            raise InputError(f"{argument} must map names to values, not be a {type(given).__name__}.")
-        changes = [(key, *change) for key in given for change in structure.assign(key, given[key], argument)]
         touched: dict[int, np.ndarray] = {}
-        for key, i, element, value in sorted(changes, key=lambda change: change[2] is not None):
+        for key, i, element, value in list_changes(structure, argument, given):
             what, set_here = f"{argument}[{key!r}]", touched.setdefault(i, np.zeros_like(masks[i]))
+            if traced and isinstance(value, jax.core.Tracer):
+                value = values[i][element or ...]
             if element is None:
                 values[i] = fit_shape(value, values[i].shape, what)
                 set_here[:] = True

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.errors import InputError, require_count
+from jaxprob.errors import TRACER_ADVICE, InputError, require_count
 from jaxprob.parameters.domains import Correlation, Covariance, Domain, Ordered, Shape, Simplex
 
 Labels = Sequence[Any] | None
@@ -83,7 +83,7 @@ def correlation(k: int, *, init: Any = None, labels: Labels = None) -> Spec:
 def to_numbers(value: Any, what: str) -> np.ndarray:
     """A float64 copy of a concrete value, or an error that names it as `what`."""
     if isinstance(value, jax.core.Tracer):
-        raise InputError(f"{what} is a JAX tracer, but the drivers take concrete arrays.")
+        raise InputError(f"{what} is a JAX tracer, but the drivers take concrete arrays. {TRACER_ADVICE}")
     try:
         array = np.asarray(value)
         if array.dtype.kind not in "USc" and value is not None:

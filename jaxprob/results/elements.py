@@ -24,7 +24,7 @@ class Elements(NamedTuple):
 
     @property
     def stderr(self) -> np.ndarray:
-        spread = np.nan if self.root is None else np.sqrt(np.square(self.root).sum(axis=-1))
+        spread = np.nan if self.root is None else np.sqrt(np.einsum("...k,...k->...", self.root, self.root))
         return np.where(self.flags == FIXED, 0, np.where(self.flags == NONE, spread, np.nan)).astype(self.values.dtype)
 
     @property
@@ -35,12 +35,22 @@ class Elements(NamedTuple):
             return np.where(self.flags == NONE, erfc(abs(self.values / self.stderr) * 0.5**0.5), np.nan)
 
     @property
+    def estimated(self) -> np.ndarray:
+        """Marks the elements that are not held, which are the same for every member of a batch."""
+        return (
+            np.asarray(self.flags.reshape(-1, self.flags.shape[-1])[0] != FIXED)
+            if self.flags.size
+            else np.zeros(0, bool)
+        )
+
+    @property
     def covariance(self) -> np.ndarray | None:
         if self.root is None:
             return None
-        root = np.where(self.flags[..., None] == NONE, self.root, np.nan)[self.flags != FIXED]
-        unknown = self.flags[self.flags != FIXED] != NONE
-        return np.where(unknown[:, None] | unknown, np.nan, root @ root.T).astype(self.values.dtype)
+        root, unknown = self.root[..., self.estimated, :], self.flags[..., self.estimated] != NONE
+        matrix = (root @ root.swapaxes(-1, -2)).astype(self.values.dtype, copy=False)
+        matrix[unknown[..., :, None] | unknown[..., None, :]] = np.nan
+        return matrix
 
     def wald(self, reach: float) -> np.ndarray:
         half = reach * self.stderr
@@ -50,38 +60,39 @@ class Elements(NamedTuple):
         """The standard errors of functions with this Jacobian, whose last axis runs over the elements."""
         if self.root is None:
             return np.full(jacobian.shape[:-1], np.nan)
-        jacobian = np.where(self.flags == FIXED, 0, jacobian)
-        unknown = (jacobian[..., (self.flags == AT_BOUND) | (self.flags == ZERO)] != 0).any(axis=-1)
+        shape, leading = jacobian.shape[:-1], self.flags.shape[:-1]
+        flags = self.flags[..., None, :]
+        jacobian = np.where(flags == FIXED, 0, jacobian.reshape(*leading, -1, jacobian.shape[-1]))
+        unknown = (((flags == AT_BOUND) | (flags == ZERO)) & (jacobian != 0)).any(axis=-1)
         if self.loose is not None:
             unknown |= _moves(jacobian @ self.loose, abs(jacobian) @ abs(self.loose))
-        return np.where(unknown, np.nan, np.linalg.norm(jacobian @ self.root, axis=-1))
+        return np.where(unknown, np.nan, np.linalg.norm(jacobian @ self.root, axis=-1)).reshape(shape)
 
 
 def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, covariance: bool) -> Elements:
-    x, nothing = outcome.x, np.zeros(layout.size, bool)
+    """The outcome's arrays may have a leading axis of members, unless it has loose or unbounded directions."""
+    x, nothing = outcome.x, np.zeros(outcome.x.shape, bool)
     at_bound = nothing if outcome.at_bound is None else outcome.at_bound
     unbounded = nothing if outcome.unbounded is None else outcome.unbounded
     # The loss was evaluated a hair inside each bound, or as far out as it could be; the estimate is the bound.
-    exact = np.where(
-        at_bound & box.bounded, np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling), x
-    )
-    values = layout.to_elements(np.where(layout.pinned, layout.start, exact))
+    bound = np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling)
+    values = layout.to_elements(np.where(layout.pinned, layout.start, np.where(at_bound & box.bounded, bound, x)))
     if np.isnan(values).any():  # infinity within a matrix or a simplex
         values = np.where(np.isnan(values), layout.to_elements(x), values)
 
     owners = layout.owners()
-    flags = np.where(owners < 0, FIXED, NONE).astype(np.int8)
+    flags = np.broadcast_to(np.where(owners < 0, FIXED, NONE), values.shape).astype(np.int8)
     root = None if outcome.root is None else layout.push_forward(x, outcome.root)
     loose = None if outcome.loose is None else layout.push_forward(x, outcome.loose)
     if outcome.loose is not None and loose is not None:
         flags[_moves(loose, layout.push_forward(x, outcome.loose, absolute=True)) & (owners >= 0)] = NOT_IDENTIFIED
     if at_bound.any() or unbounded.any():
-        flags[at_bound[owners] & (owners >= 0)] = AT_BOUND
+        flags[at_bound[..., owners] & (owners >= 0)] = AT_BOUND
         if root is not None:  # p = 1 in a simplex, where the others' coordinates are the ones on a bound
-            flags[(flags == NONE) & (np.linalg.norm(root, axis=1) < 1e-30) & _is_coupled(layout)] = AT_BOUND
-        flags[unbounded[owners] & (owners >= 0)] = UNBOUNDED
-    if loose is None and unbounded.any():
-        loose = layout.push_forward(x, np.eye(layout.size)[:, unbounded]) if root is not None else None
+            flags[(flags == NONE) & (np.linalg.norm(root, axis=-1) < 1e-30) & _is_coupled(layout)] = AT_BOUND
+        flags[unbounded[..., owners] & (owners >= 0)] = UNBOUNDED
+    if loose is None and unbounded.any() and root is not None:
+        loose = layout.push_forward(x, np.eye(layout.size)[:, unbounded])
     return Elements(values.astype(dtype), flags, root if covariance else None, loose)
 
 

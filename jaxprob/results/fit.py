@@ -14,8 +14,9 @@ from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate, linearise
 from jaxprob.parameters.structure import Structure
-from jaxprob.results.elements import FIXED, FLAGS, Elements
+from jaxprob.results.elements import FLAGS, NOT_IDENTIFIED, Elements
 from jaxprob.results.summary import Summary, summarise
+from jaxprob.solvers.protocols import Outcome
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,21 +42,23 @@ class Fit:
     elements: Elements
     estimator: str  # "MLE" or "MAP"
     solver: str
-    status: str
-    message: str
-    log_likelihood: float
-    log_posterior: float
-    n_obs: float
-    n_params: int
-    steps: int
+    cov: str | None  # "observed", "sandwich" or "clustered"
+    status: Any  # these are numbers or text in one fit, and arrays in a batch
+    message: Any
+    log_likelihood: Any
+    log_posterior: Any
+    n_obs: Any
+    n_params: Any
+    steps: Any
     history: np.ndarray
     iterates: dict[str, Any] | None = None
     dropped: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     classes: np.ndarray | None = None
-    starts: Sequence["Fit"] | None = None
+    starts: Sequence[Any] | None = None
+    point: Outcome | None = None  # the solver's own view of a single fit
 
     @property
-    def converged(self) -> bool:
+    def converged(self) -> Any:
         """Whether the point was checked to be a local maximum, to within the tolerance in standard errors."""
         return self.status == "converged"
 
@@ -81,7 +84,7 @@ class Fit:
     @cached_property
     def labels(self) -> list[str]:
         """The names of the estimated elements, in the order of `covariance`."""
-        return [self.structure.labels[i] for i in np.flatnonzero(self.elements.flags != FIXED)]
+        return [self.structure.labels[i] for i in np.flatnonzero(self.elements.estimated)]
 
     @cached_property
     def covariance(self) -> np.ndarray | None:
@@ -89,42 +92,51 @@ class Fit:
         return self.elements.covariance
 
     @property
-    def aic(self) -> float:
+    def aic(self) -> Any:
         return 2 * self.n_params - 2 * self.log_likelihood
 
     @property
-    def bic(self) -> float:
-        return float(np.log(self.n_obs or np.nan)) * self.n_params - 2 * self.log_likelihood
+    def bic(self) -> Any:
+        return np.log(np.where(self.n_obs, self.n_obs, np.nan)) * self.n_params - 2 * self.log_likelihood
 
     def confint(
         self, level: float = 0.95, method: str = "wald", names: str | Sequence[str] | None = None
     ) -> dict[str, Any]:
         """Intervals, as arrays with a last axis of (lower, upper). `names` may hold names or element labels."""
-        require_choice("method", method, ("wald",))
-        ends = self.elements.wald(normal_quantile(level))
-        intervals = self.structure.unflatten(ends, axis=0)
+        ends = self._interval_ends(level, method)
+        intervals = self.structure.unflatten(ends, axis=-2)
         if names is None:
             return intervals
         chosen = {}
         for name in [names] if isinstance(names, str) else names:
             if name not in intervals and name not in self.structure.labels:
                 raise InputError(f"The fit has no parameter {name!r}. {suggest(name, intervals)}")
-            chosen[name] = intervals[name] if name in intervals else ends[self.structure.labels.index(name)]
+            chosen[name] = intervals[name] if name in intervals else ends[..., self.structure.labels.index(name), :]
         return chosen
+
+    def _interval_ends(self, level: float, method: str) -> np.ndarray:
+        require_choice("method", method, ("wald",))
+        return self.elements.wald(normal_quantile(level))
+
+    @property
+    def _leaves(self) -> list[Any]:
+        return self.structure.split(self.elements.values)
 
     def derive(self, fn: Callable[[Any], Any]) -> tuple[Any, Any]:
         """`fn(params)` and its standard error by the delta method; NaN unless the data determine `fn`."""
         with runtime.precision(self.elements.values.dtype):
-            values, jacobians = linearise(fn, self.structure, self.structure.split(self.elements.values))
-            return values, jax.tree.map(self.elements.propagate, jacobians)
+            values, jacobians = linearise(fn, self.structure, self._leaves)
+            return values, jax.tree.map(self._propagate, jacobians)
+
+    def _propagate(self, jacobian: np.ndarray) -> np.ndarray:
+        return self.elements.propagate(jacobian)
 
     def predict(self, data: Any) -> Any:
         """The model's `predict` function at the estimate, as NumPy."""
         if self.model.predict is None:
             raise InputError("This model has no predict function. Give it one: Model(..., predict=...).")
         with runtime.precision(self.elements.values.dtype):
-            leaves = self.structure.split(self.elements.values)
-            return evaluate(self.model.predict, "predict", self.structure, leaves, data)
+            return evaluate(self.model.predict, "predict", self.structure, self._leaves, data)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A table to read: text that a notebook or a prompt shows without `print`."""
@@ -134,10 +146,16 @@ class Fit:
         """A pandas frame with one row per element, indexed by label."""
         import pandas
 
+        return pandas.DataFrame(self._columns(level), index=pandas.Index(self.structure.labels, name="parameter"))
+
+    def _columns(self, level: float) -> dict[str, np.ndarray]:
         elements, ends = self.elements, self.elements.wald(normal_quantile(level))
-        columns = {"estimate": elements.values, "stderr": elements.stderr, "lower": ends[:, 0], "upper": ends[:, 1]}
-        columns |= {"pvalue": elements.pvalues, "flag": FLAGS[elements.flags]}
-        return pandas.DataFrame(columns, index=pandas.Index(self.structure.labels, name="parameter"))
+        columns = {"estimate": elements.values, "stderr": elements.stderr, "lower": ends[..., 0], "upper": ends[..., 1]}
+        return columns | {"pvalue": elements.pvalues, "flag": FLAGS.astype(object)[elements.flags]}
+
+    def trouble(self) -> str:
+        """The message, if the fit did not converge or has a parameter that is not identified; else ""."""
+        return "" if self.converged and not (self.elements.flags == NOT_IDENTIFIED).any() else str(self.message)
 
     def __repr__(self) -> str:
         return str(self.summary())

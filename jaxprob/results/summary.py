@@ -9,7 +9,8 @@ import numpy as np
 from jaxprob.errors import name_some
 from jaxprob.results.elements import FIXED, FLAGS, NONE
 
-_MOST_ROWS = 100
+MOST_ROWS = 100
+ESTIMATORS = {"MLE": "Maximum likelihood", "MAP": "Maximum a posteriori"}
 
 
 class Summary(str):
@@ -21,7 +22,6 @@ class Summary(str):
 
 def summarise(fit: Any, level: float, reach: float) -> Summary:
     elements = fit.elements
-    kind = {"MLE": "Maximum likelihood", "MAP": "Maximum a posteriori"}[fit.estimator]
     facts = [f"{fit.n_obs:,.10g} observations"] if fit.n_obs else []
     facts += [f"{fit.n_params:,} parameter{'s' * (fit.n_params != 1)}", fit.solver]
     measures = [f"log-likelihood {fit.log_likelihood:.4f}"]
@@ -34,7 +34,7 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
     )
     stderr, ends, pvalues, size = (elements.stderr, elements.wald(reach), elements.pvalues, len(elements.values))
     rows = [["", "estimate", "std. error", f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%", "p-value", ""]]
-    for i in range(size) if size <= _MOST_ROWS else [*range(_MOST_ROWS // 2), *range(size - 10, size)]:
+    for i in range(size) if size <= MOST_ROWS else [*range(MOST_ROWS // 2), *range(size - 10, size)]:
         numbers = (
             [number(stderr[i], 4), *(number(end, 4) for end in ends[i])] if elements.flags[i] == NONE else [""] * 3
         )
@@ -44,8 +44,8 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
         rows.append(
             [fit.structure.labels[i], number(elements.values[i], 6), *numbers, pvalue, FLAGS[elements.flags[i]]]
         )
-    if size > _MOST_ROWS:
-        rows.insert(_MOST_ROWS // 2 + 1, [f"... {size - _MOST_ROWS // 2 - 10:,} more", *[""] * 6])
+    if size > MOST_ROWS:
+        rows.insert(MOST_ROWS // 2 + 1, [f"... {size - MOST_ROWS // 2 - 10:,} more", *[""] * 6])
 
     notes = [fit.message]
     if fit.classes is not None:
@@ -61,10 +61,12 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
             f"Dropped {len(fit.dropped):,} row{'s' * (len(fit.dropped) > 1)} with missing values: "
             f"{name_some(fit.dropped)}."
         )
-    if fit.estimator == "MAP" and (elements.flags != FIXED).any() and elements.root is not None:
+    if fit.cov in ("sandwich", "clustered"):
+        notes.append(f"Standard errors are from the {'clustered ' * (fit.cov == 'clustered')}sandwich.")
+    elif fit.estimator == "MAP" and (elements.flags != FIXED).any() and elements.root is not None:
         notes.append("Standard errors are from the curvature of the posterior at its mode.")
     notes += fit.model.notes(fit) if fit.model.notes else []
-    heading = [f"{kind}: {fit.status.replace('_', ' ')}", ", ".join(facts), ", ".join(measures)]
+    heading = [f"{ESTIMATORS[fit.estimator]}: {fit.status.replace('_', ' ')}", ", ".join(facts), ", ".join(measures)]
     return Summary("\n".join([*heading, "", *align(rows), "", *(textwrap.fill(note, 100) for note in notes)]))
 
 

@@ -32,6 +32,13 @@ class Box(NamedTuple):
             )
         return cls(floor, ceiling, lower, upper)
 
+    def place(self, xp: Any, start: Array, pinned: Array) -> tuple["Box", Array]:
+        """This box with the pinned coordinates held, and the start moved inside it. An infinite start stays so."""
+        start = xp.where(xp.isfinite(start) | pinned, self.clip(xp, start), start)
+        return self._replace(
+            lower=xp.where(pinned, start, self.lower), upper=xp.where(pinned, start, self.upper)
+        ), start
+
     def hold(self, mask: np.ndarray, x: np.ndarray) -> "Box":
         """This box with the marked coordinates held where they are in `x`."""
         return self._replace(lower=np.where(mask, x, self.lower), upper=np.where(mask, x, self.upper))

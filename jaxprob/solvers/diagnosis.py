@@ -119,7 +119,7 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
     # One by one, in order of how little they are determined. A step across a curved ridge unsettles it too.
     _, lengths, rotation = np.linalg.svd(basis * probe.reference[:, None], full_matrices=False)
     basis, weak = basis @ rotation.T, lengths > 3
-    across = min(reach, 1e-3) * (basis[:, ~weak] @ scattered(np.count_nonzero(~weak)))
+    across = min(reach, 1e-3) * (basis[:, ~weak] @ scattered(int((~weak).sum())))
     is_firm, own = ~weak, np.sqrt(abs(np.diagonal(state.hessian)))
 
     def is_inside(move: np.ndarray) -> bool:

@@ -10,8 +10,9 @@ from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import descend, settings_for
 from jaxprob.solvers.first_order import batch_size_for, run_first_order, steps_for
 from jaxprob.solvers.options import GD, LBFGS, SGD, Newton, Optax, Solver
-from jaxprob.solvers.protocols import Log, Loss, Minibatches, Outcome
+from jaxprob.solvers.protocols import Log, Loss, Minibatches, Outcome, Resume
 from jaxprob.solvers.search import search, settle
+from jaxprob.solvers.state import Exit
 
 MAX_DENSE = 4000  # parameters for which a Hessian is ever formed: 128 MB, and seconds to factor
 _CHEAP_DENSE = 300  # and for which its eigenvalues cost little at every step
@@ -84,6 +85,20 @@ def solve(
     if x is not None and (finished := _finish(loss, box, start, x, tol, log)).status != "non_finite":
         outcome = finished
     return outcome, log, name
+
+
+def resume(solver: Solver | None, loss: Loss, box: Box, start: np.ndarray, left: Resume) -> tuple[Outcome, Log, str]:
+    """Diagnose, and go on with, a Newton run that a compiled loop could not settle."""
+    solver = solver or Newton()
+    log, tol = Log(Newton.max_steps or 0 if solver.max_steps is None else solver.max_steps), solver.tol or 0
+    if left.history.size:
+        log.record(None, left.history)
+    is_done = left.exit in (Exit.STATIONARY, Exit.STALLED, Exit.SINGULAR, Exit.RECEDING)
+    state = descend(loss, box, settings_for(loss, box, tol), left.x, Log(0) if is_done else log, searching=not is_done)
+    state = state._replace(peak=np.maximum(state.peak, left.peak))
+    if is_done and state.exit != Exit.NON_FINITE:
+        state = state._replace(exit=left.exit, last_step=left.last_step)
+    return settle(loss, box, start, tol, log, state), log, "Newton"
 
 
 def _finish(loss: Loss, box: Box, start: np.ndarray, x: np.ndarray, tol: float, log: Log) -> Outcome:

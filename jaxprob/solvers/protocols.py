@@ -66,6 +66,16 @@ class Log:
         self.report(self.steps, self.values[-1][-1])
 
 
+class Resume(NamedTuple):
+    """Where a compiled loop left a fit."""
+
+    x: np.ndarray
+    exit: int
+    peak: np.ndarray
+    last_step: np.ndarray
+    history: np.ndarray
+
+
 class Outcome(NamedTuple):
     """Where a search ended, and what is known of that point. Masks and directions are over the coordinates."""
 

@@ -87,7 +87,7 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state:
                     if status == "converged" and log.steps and log.remaining and tol <= _POLISHED:
                         outcome = outcome._replace(x=_polish(loss, box, state, finding.root, tol))
                     return outcome._replace(status=status, root=finding.root, unbounded=unbounded, loose=finding.loose)
-                x = np.where(newly, on_bound, x)
+                x = np.asarray(np.where(newly, on_bound, x))
                 box = box.hold(newly, x)
         settings = settings_for(loss, box, tol, watchful)
         state = descend(loss, box, settings, x, log)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.data.table import Table
-from jaxprob.errors import InputError, name_some, suggest
+from jaxprob.errors import TRACER_ADVICE, InputError, name_some, suggest
 from jaxprob.parameters.structure import Structure
 from jaxprob.tracing.captured import restore_precision
 from jaxprob.tracing.fingerprint import fingerprint
@@ -136,8 +136,8 @@ def retrace(
     leaves = [jax.ShapeDtypeStruct(leaf.spec.shape, dtype) for leaf in structure.leaves]
     jaxpr, output = jax.make_jaxpr(call, return_shape=True)(leaves, list(shapes.values()))
     graph = Graph(jaxpr)
-    if any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
-        raise InputError("The model reads a JAX tracer from outside, but the drivers take concrete arrays.")
+    if not table.traced and any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
+        raise InputError(f"The model reads a JAX tracer, but the drivers take concrete arrays. {TRACER_ADVICE}")
     if dtype == np.float64:
         restore_precision(graph, function)
     return Trace(graph, len(leaves), list(shapes), jax.tree.structure(output))

@@ -1,0 +1,1 @@
+"""What is built on fits: simulation, the bootstrap, profiles, tests and paths."""
