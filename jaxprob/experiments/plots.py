@@ -4,6 +4,7 @@ import io
 import itertools
 import textwrap
 from collections.abc import Iterator
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,9 @@ _STYLE = {
 def draw(study: Study, table: Any) -> Iterator[tuple[str, bytes]]:
     """Each measure that the table has, with its PNG."""
     for measure in (name for name in _NAMES if name in table):
-        rows = select(table) if measure in ("rmse", "coverage") else table[~is_pooled(table)]
-        if measure in ("bias", "variance") and not (narrow := select(table)).pipe(is_pooled).all():
-            rows = narrow
+        rows = select(table)
+        if measure == "estimate" or rows[measure].isna().all():  # pooled rows lack some measures
+            rows = table[~is_pooled(table)]
         rows = rows[np.isfinite(rows[measure])]
         if len(rows):
             with require("matplotlib").rc_context(_STYLE):
@@ -47,9 +48,8 @@ def _figure(study: Study, rows: Any, measure: str, estimators: list[str]) -> Any
     panels = list(rows.groupby([*others, "parameter"], sort=False))
     count = min(len(panels), _MOST_PANELS)
     per_point = rows["parameter"].nunique()
-    width = per_point if others and 1 < per_point <= 4 else -(-count // -(-count // 4))
-    width = min(width, count)
-    height = -(-count // width)
+    width = min(count, per_point) if others and 1 < per_point <= 4 else ceil(count / ceil(count / 4))
+    height = ceil(count / width)
     size = max(3.3 * width, 6.4), 2.6 * height + 1.7
     figure = require("matplotlib.figure").Figure(size, layout="constrained")
     handles = {}
@@ -63,22 +63,28 @@ def _figure(study: Study, rows: Any, measure: str, estimators: list[str]) -> Any
             if len(line):
                 x = line[across].map(positions).to_numpy(float)
                 style = {"color": colour, "marker": _MARKERS[k % len(_MARKERS)]}
-                handles[name] = _line(axes, x, line, measure, study.level, style)
+                shift = 3 * (k - (len(estimators) - 1) / 2) * (across != "estimator")
+                handles[name] = _line(axes, x, line, measure, study.level, style, shift)
         _lay_out_y(axes, panel[measure], measure, study.level)
-    bands = f"{study.level:.4g} Wald interval" if measure == "estimate" else "2 Monte Carlo standard errors"
+    bands = f"{100 * study.level:g}% Wald intervals" if measure == "estimate" else "2 Monte Carlo standard errors"
     caption = f"Bars: {bands}." + f" The first {count} of {len(panels)} panels." * (count < len(panels))
-    figure.suptitle(f"{textwrap.fill(study.title, int(10 * size[0]))}")
+    figure.suptitle(textwrap.fill(study.title, int(10 * size[0])))
     legend = {"loc": "outside lower center", "ncols": min(len(handles), width + 2), "frameon": False}
     figure.legend(handles.values(), handles, title=caption, title_fontsize="small", **legend)
     return figure
 
 
-def _line(axes: Any, x: np.ndarray, line: Any, measure: str, level: float, style: dict[str, str]) -> Any:
+def _line(axes: Any, x: np.ndarray, line: Any, measure: str, level: float, style: dict[str, str], shift: float) -> Any:
+    """`shift` moves the line sideways by some points, so that estimators that agree do not hide each other."""
     half = normal_quantile(level) * line["stderr"] if measure == "estimate" else 2 * line[f"{measure}_mcse"]
     order = np.argsort(x)
     x, y, half = x[order], line[measure].to_numpy()[order], np.nan_to_num(half.to_numpy()[order], posinf=0)
-    axes.vlines(x, y - half, y + half, color=style["color"], alpha=0.35, linewidth=2.5)
-    return axes.plot(x, y, markersize=4, linewidth=1.5, **style)[0]
+    moved = require("matplotlib.transforms").offset_copy(axes.transData, axes.figure, shift, units="points")
+    bars = axes.plot([x, x], [y - half, y + half], color=style["color"], alpha=0.45, linewidth=1.5)
+    drawn = axes.plot(x, y, markersize=4, linewidth=1.5, **style)[0]
+    for artist in (*bars, drawn):
+        artist.set_transform(moved)
+    return drawn
 
 
 def _lay_out_x(axes: Any, values: list[Any]) -> dict[Any, float]:
@@ -91,7 +97,7 @@ def _lay_out_x(axes: Any, values: list[Any]) -> dict[Any, float]:
     # A grid of growing gaps is geometric, and its median lies low in its range.
     if ordered[0] > 0 and ordered[-1] >= 8 * ordered[0] and np.median(ordered) < 0.3 * ordered[-1]:
         axes.set_xscale("log")
-    ticks = ordered[:: -(-len(ordered) // _MOST_TICKS)]
+    ticks = ordered[:: ceil(len(ordered) / _MOST_TICKS)]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xticks([], minor=True)
     return {value: value for value in values}
@@ -99,7 +105,7 @@ def _lay_out_x(axes: Any, values: list[Any]) -> dict[Any, float]:
 
 def _lay_out_y(axes: Any, values: Any, measure: str, level: float) -> None:
     if measure not in ("variance", "rmse"):
-        axes.axhline(level if measure == "coverage" else 0, color="0.4", linewidth=0.8, linestyle="--", zorder=1)
+        axes.axhline(level if measure == "coverage" else 0, color="0.4", linewidth=0.8, linestyle="--", zorder=1.8)
     elif values.min() > 0 and values.max() > 10 * values.min():
         ticker = require("matplotlib.ticker")
         axes.set_yscale("log")

@@ -5,6 +5,8 @@ import textwrap
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from jaxprob.experiments.extras import require
 from jaxprob.experiments.study import Study
 from jaxprob.experiments.sums import POOLED, Tally
@@ -12,7 +14,7 @@ from jaxprob.results.summary import align, number
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _MOST_ELEMENTS = 10  # a parameter with more is shown by its pooled row
-_MOST_LINES = 24
+_MOST_LINES = 36
 
 
 def tabulate(study: Study, tallies: dict[str, Tally]) -> Any:
@@ -55,8 +57,12 @@ def summarise(study: Study, table: Any, tallies: dict[str, Tally]) -> str:
     figures = ["truth"] if study.is_simulated else ["estimate", "stderr"]
     figures += ["bias", "variance", "rmse", "coverage", "used"] if study.replicates else ["status"]
     shown = select(table)
-    if len(shown) > _MOST_LINES:
+    if len(shown) > _MOST_LINES and study.is_simulated:
         shown = select(table, most=1)
+    if len(shown) > _MOST_LINES and study.grid:  # whole grid points, spread from the first to the last
+        points = shown.groupby(keys[:-2], sort=False).ngroup()
+        count = max(1, _MOST_LINES // points.value_counts().max())
+        shown = shown[points.isin(np.linspace(0, points.max(), count).round())]
     shown = shown[keys + figures].dropna(axis=1, how="all")
     cells = [[_to_text(cell) for cell in row] for row in shown.head(_MOST_LINES).itertuples(index=False)]
     lines = align([[*row, ""] for row in (list(shown.columns), *cells)])

@@ -156,6 +156,15 @@ class Resampling:
         }
         if not numbers or not estimator.succeeded(original.status):
             return Estimates(fits.labels, *(array[:0] for array in fits[1:])), facts
-        options = estimator.options | {"estimator": estimator.method, "seed": seed_for(self.seed, numbers.start)}
+        seed = seed_for(self.seed, numbers.start)
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # failures are counted
-            return gather([bootstrap(estimator.model, self.entries, len(numbers), progress=False, **options)]), facts
+            resampled = bootstrap(
+                estimator.model,
+                self.entries,
+                len(numbers),
+                estimator=estimator.method,
+                seed=seed,
+                progress=False,
+                **estimator.options,
+            )
+        return gather([resampled]), facts

@@ -79,7 +79,8 @@ def plan(config: Section, path: Path) -> Study:
         estimators = [dataclasses.replace(e, model=with_known_classes(e.model)) for e in estimators]
         data_axes = ["n", "d", "correlation", *(key for key in grid if key.startswith("truth."))]
     else:
-        entries, dropped = read_entries(config.section("data"), path.parent, model.classes and model.classes.entry)
+        class_entry = model.classes.entry if model.classes else None
+        entries, dropped = read_entries(config.section("data"), path.parent, class_entry)
         inputs["data"] = {config.values["data"]["source"]: digest(entries)}
     axes = {estimator: estimator.axes for estimator in estimators}
     for key in grid:
@@ -122,7 +123,7 @@ def _read_estimators(config: Section, catalogue: Catalogue) -> list[Estimator]:
 
 def _read_grid(section: Section) -> dict[str, list[Any]]:
     """TOML reads `solver.max_steps` as a table within the grid, and this gives it back its dotted name."""
-    grid = {}
+    grid: dict[str, list[Any]] = {}
     for key, values in section.values.items():
         if isinstance(values, dict):
             grid |= {f"{key}.{inner}": values for inner, values in _read_grid(section.section(key)).items()}

@@ -133,5 +133,5 @@ class Tally:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Tally":
-        arrays = {"moments": Moments(*np.array(saved["moments"], float)), "counts": np.array(saved["counts"], int)}
-        return cls(**saved | arrays)
+        moments, counts = Moments(*np.array(saved["moments"], float)), np.array(saved["counts"], int)
+        return cls(saved["parts"], saved["facts"], saved["statuses"], moments, counts)
