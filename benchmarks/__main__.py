@@ -6,8 +6,11 @@ import os
 import subprocess
 import sys
 
+from benchmarks import batches, single_fits
 from benchmarks.harness import measure
-from benchmarks.single_fits import WORKLOADS
+
+USUAL = single_fits.WORKLOADS | batches.WORKLOADS
+WORKLOADS = USUAL | batches.GPU_WORKLOADS
 
 
 def run_alone(row: str, name: str, arguments: argparse.Namespace) -> dict[str, float] | None:
@@ -57,7 +60,7 @@ def report(row: str, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all but S12 by default")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the number of rows or fits")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=3.0, help="how long to repeat later calls")
@@ -67,7 +70,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(WORKLOADS):
         parser.error(f"no such row: {', '.join(unknown)}")
-    for row in arguments.rows or WORKLOADS:
+    for row in arguments.rows or USUAL:
         if arguments.child:
             print(
                 json.dumps(measure(WORKLOADS[row], arguments.child, arguments.scale, arguments.seed, arguments.seconds))

@@ -126,6 +126,7 @@ def _fit_side_by_side(
                 left.append((kernel.cohort, int(members[i]), resume))
         return int(ending.is_sound.sum())
 
+    is_serial = any(runtime.needs_serial(cohort.problem.program.operations) for cohort in cohorts)
     runtime.for_each(prepare, kernels, request.dtype, lambda _: None)
     # A group does not wait for its slowest members. They are run again, among their own kind.
     while pending := {
@@ -136,5 +137,5 @@ def _fit_side_by_side(
             zip(itertools.repeat(kernel), np.split(members, range(kernel.group, len(members), kernel.group)))
             for kernel, members in pending.items()
         )
-        runtime.for_each(run, tasks, request.dtype, lambda done, before=before: bar.update(before + done))  # type: ignore[misc]
+        runtime.for_each(run, tasks, request.dtype, lambda done, before=before: bar.update(before + done), is_serial)  # type: ignore[misc]
     return sorted(left, key=lambda item: item[1])

@@ -126,7 +126,8 @@ def zipped_cohort(request: Request, count: int) -> Cohort:
 
     def fetch(members: np.ndarray) -> Piece:
         kept: Any = slice(None) if problem.table.rows is None else problem.table.rows
-        weights, extras, entries = None, {}, {}
+        weights, entries = None, {}
+        extras: dict[str, np.ndarray] = {}
         if is_masked:
             weights = np.ones((len(members), problem.length)) * (1.0 if problem.weights is None else problem.weights)
             for name, given in factors.items():
@@ -165,7 +166,7 @@ def zipped_cohort(request: Request, count: int) -> Cohort:
 
 def _fill(entry: Entry) -> tuple[Entry, np.ndarray]:
     """Put a complete row of the same member in place of each incomplete one. Also marks those rows."""
-    missing = entry.missing()
+    missing: Any = entry.missing()
     if missing.ndim == 1:
         return Entry(np.where(missing, np.zeros((), entry.values.dtype), entry.values)), missing
     missing = missing.reshape(*missing.shape[:2], -1).any(axis=-1)
@@ -175,7 +176,7 @@ def _fill(entry: Entry) -> tuple[Entry, np.ndarray]:
     return Entry(np.asarray(entry.values)[np.arange(len(rows))[:, None], rows]), missing
 
 
-def _refuse(what: str, members: np.ndarray, problem: Problem, faults: np.ndarray, cause: str) -> None:
+def _refuse(what: str, members: np.ndarray, problem: Problem, faults: Any, cause: str) -> None:
     if faults.any():
         member, *place = np.unravel_index(np.argmax(faults), faults.shape)
         rows = problem.table.rows

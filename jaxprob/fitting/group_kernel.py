@@ -27,14 +27,13 @@ MOST_STEPS = 100  # in the compiled loop; a member that needs more goes on alone
 # Elements in a group's largest array: in cache on a CPU, and enough to fill the cores of an accelerator.
 GROUP_ELEMENTS = {"cpu": 2**17, "accelerator": 2**27}
 LARGEST_GROUP = {"cpu": 128, "accelerator": 2**17}
-_FEW_PARAMETERS = 8  # up to which the Hessian by tangents is as fast as X'DX, and quicker to compile
 _DIGITS = 0.6  # the share of them that conditioning may cost a Hessian, before the host measures it better
 
 
 def hessian_kernel(problem: Problem) -> tuple[Callable[[Array, Inputs], Array], int]:
     """One fit's packed loss, gradient and Hessian, and the elements in the largest array on the way."""
     program, size = problem.program, problem.layout.size
-    if size > _FEW_PARAMETERS and problem.rows and problem.row_entries:
+    if size > 2 and problem.rows and problem.row_entries:
         try:
             _, axes = problem.resize(problem.rows)
             cut = find_cut(problem.likelihood.graph, axes, program.estimated)
@@ -135,6 +134,6 @@ class GroupKernel:
         self, varying: Any, shared: Inputs, bounds: Array, limits: Array, x: Array, directions: Array
     ) -> Array:
         program: Program = self.cohort.problem.program
-        return jax.vmap(lambda mine, *at: program.influence_kernel(*at, self._inputs(mine, shared)))(
+        return jax.vmap(lambda mine, at, along: program.influence_kernel(at, along, self._inputs(mine, shared)))(
             varying, x, directions
         )

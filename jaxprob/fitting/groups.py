@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 
@@ -62,10 +63,10 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
 
 
 def padded_lengths(sizes: np.ndarray) -> np.ndarray:
-    """A power of two for each group, with short ones merged into longer while all rows stay within twice their count."""
+    """A power of two for each group; short ones join longer while the rows stay within twice their count."""
     lengths = 2 ** np.ceil(np.log2(sizes)).astype(int)
     steps = np.unique(lengths)
-    for length, longer in zip(steps[:-1], steps[1:], strict=True):
+    for length, longer in itertools.pairwise(steps):
         added = np.count_nonzero(lengths == length) * (longer - length)
         if added <= _WORTH_MERGING * sizes.sum() and lengths.sum() + added <= 2 * sizes.sum():
             lengths[lengths == length] = longer

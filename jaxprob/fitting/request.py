@@ -78,7 +78,7 @@ class Request:
                 raise InputError(f"The weights and ids differ in length: {len(weights)} and {len(factor)}.")
             weights = weights * factor
         options = {"init": self.init, "fixed": self.fixed, "weights": weights, "extras": extras}
-        problem = Problem(self.model, self.data, use_prior=self.estimator == "MAP", drop_missing=drop, **options)  # type: ignore[arg-type]
+        problem = Problem(self.model, self.data, use_prior=self.estimator == "MAP", drop_missing=drop, **options)
         if self.covariance in ("sandwich", "clustered"):
             problem.require_independent("A sandwich covariance")
         if self.covariance == "clustered" and np.ptp(problem.extras["cluster"]) == 0:

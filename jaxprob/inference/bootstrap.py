@@ -74,11 +74,12 @@ def bootstrap(
     else:
         kept = kept.replace(weights=Batched(Entry(_Resamples(problem, replicates, seed))))
     fits = run(kept, progress)
-    fields = {field.name: getattr(fits, field.name) for field in dataclasses.fields(fits)}
+    fields: dict[str, Any] = {field.name: getattr(fits, field.name) for field in dataclasses.fields(fits)}
+    fields.update(model=model, dropped=original.dropped)
     with runtime.precision(request.dtype):
         acceleration = _acceleration(problem, original)
     result = BootstrapFit(
-        **fields | {"model": model, "dropped": original.dropped}, original=original, acceleration=acceleration
+        **fields, original=original, acceleration=acceleration
     )
     warn_once(request, result)
     return result

@@ -202,7 +202,7 @@ class Objective:
             return total
 
         total = (
-            np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype))
+            np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype, runtime.needs_serial(self.program.operations)))
             if self.is_blocked
             else run(self._spans)
         )

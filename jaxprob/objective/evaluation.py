@@ -116,5 +116,5 @@ def _run(
             result[start : start + size] = np.asarray(part)[: len(members)]
         return len(members)
 
-    runtime.for_each(fill, range(0, count, size), working_dtype(float), lambda _: None)
+    runtime.for_each(fill, range(0, count, size), working_dtype(float), lambda _: None, runtime.needs_serial(node.name for node in graph.walk()))
     return results

@@ -10,69 +10,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from jaxprob.objective.program import Inputs, Program, map_tangents, pack
+from jaxprob.objective.program import Inputs, Program, pack
+from jaxprob.objective.row_curvature import differentiate_rows
+from jaxprob.tracing.graph import Slot
 from jaxprob.tracing.predictors import Cut, Predictor
 from jaxprob.tracing.rows import Axes
 
 _MANY_PAIRS, _FEW_COLUMNS, _CHUNK_ROWS = 10, 128, 256
+_SMALL_PRODUCTS = 2**16  # elements in the products of all pairs of columns
 
 
 def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs) -> Array:
     """Loss, log-likelihood, gradient and Hessian, packed."""
     graph, predictors = program.likelihood.graph, cut.predictors
     shared = [slot for slot in cut.shared if graph.is_float(slot)]
-    outputs = [predictor.output for predictor in predictors]
+
+    def values_of(point: Array, slots: list[Slot]) -> dict[Slot, Any]:
+        known = program.known(point, inputs)
+        return known | dict(zip(slots, graph.evaluate(known, slots), strict=True))
 
     def at_cut(point: Array) -> Array:
         """Each predictor's coefficients as (width, features), then the shared values, in one vector."""
-        values = graph.evaluate(program.known(point, inputs), [*(p.coefficients for p in predictors), *shared])
-        coefficients = [jnp.moveaxis(w, p.feature_axis, -1) for p, w in zip(predictors, values, strict=False)]
-        return pack(*coefficients, *values[len(predictors) :]).astype(x.dtype)
+        slots = [slot for p in predictors for slot in (p.coefficients, p.intercept) if slot is not None]
+        values = values_of(point, slots + shared)
+        return pack(*(_coefficients(p, values) for p in predictors), *(values[s] for s in shared)).astype(x.dtype)
 
-    known = program.known(x, inputs)
-    wanted = [*outputs, *cut.shared, *(p.design for p in predictors)]
-    known |= dict(zip(wanted, graph.evaluate(known, wanted), strict=True))
+    known = values_of(x, [*(p.output for p in predictors), *cut.shared, *(p.design for p in predictors)])
+    rows = differentiate_rows(program, cut, axes, known, inputs.weights)
     designs = [jnp.moveaxis(known[p.design], axes[p.design], 0).astype(x.dtype) for p in predictors]
-    rows = len(designs[0])
-    shared_values, unravel = ravel_pytree([known[slot] for slot in shared])
-
-    def row_loss(point: tuple[list[Array], Array]) -> tuple[Array, None]:
-        moved = dict(zip([*outputs, *shared], [*point[0], *unravel(point[1])], strict=True))
-        return -program.log_likelihood(known | moved, inputs.weights), None
-
-    def by_row(parts: list[Array]) -> list[Array]:
-        """Arrays shaped like the predictors, as (width, rows)."""
-        return [jnp.moveaxis(a, axes[slot], -1).reshape(-1, rows) for a, slot in zip(parts, outputs, strict=True)]
-
+    designs = [
+        design if p.intercept is None else jnp.pad(design, ((0, 0), (0, 1)), constant_values=1)
+        for p, design in zip(predictors, designs, strict=True)
+    ]
     starts = np.cumsum([0, *(p.width for p in predictors)])
-    point = [known[slot] for slot in outputs], shared_values.astype(x.dtype)
-    value, _, (row_slopes, shared_slope), product = program.differentiate(row_loss, point)
-
-    def along(tangent: Array) -> tuple[list[Array], Array]:
-        """Rows are independent, so one tangent moves a predictor in all of them at once."""
-        moves = [
-            _spread(tangent[start : start + p.width], p, known[p.output], axes)
-            for p, start in zip(predictors, starts, strict=False)
-        ]
-        row_curvature, shared_curvature = product((moves, tangent[starts[-1] :]))
-        return by_row(row_curvature), shared_curvature
-
-    curvatures, shared_block = map_tangents(along, jnp.eye(cut.width, dtype=x.dtype), program.largest_value)
-
     blocks: list[list[Any]] = [[None] * (len(predictors) + 1) for _ in range(len(predictors) + 1)]
-    blocks[-1][-1], slopes = shared_block[starts[-1] :], []
-    for a, (design, slope) in enumerate(zip(designs, by_row(row_slopes), strict=True)):
+    blocks[-1][-1], slopes = rows.shared_curvature, []
+    for a, design in enumerate(designs):
         # The gradient and the terms with shared values take one product between them.
-        linear = jnp.concatenate([slope[None], curvatures[a][starts[-1] :]]).reshape(-1, rows) @ design
-        linear = linear.reshape(1 + len(shared_values), -1)
+        by_row = jnp.concatenate([rows.slopes[a][None], rows.curvatures[a][starts[-1] :]])
+        linear = by_row.reshape(-1, len(design))
+        linear = ((design.T @ linear.T).T if _is_small(design) else linear @ design).reshape(len(by_row), -1)
         slopes.append(linear[0])
         blocks[-1][a], blocks[a][-1] = linear[1:], linear[1:].T
         for b in range(a + 1):
-            block = _weighted_products(designs[b], curvatures[a][starts[b] : starts[b + 1]], design, a == b)
+            block = _weighted_products(designs[b], rows.curvatures[a][starts[b] : starts[b + 1]], design, a == b)
             blocks[a][b], blocks[b][a] = block.T, block
-    slope_at_cut = pack(*slopes, shared_slope)
+    slope_at_cut = pack(*slopes, rows.shared_slope)
 
     def outer(point: Array) -> tuple[Array, Array]:
         penalty = program.penalty(point, inputs)
@@ -81,41 +65,55 @@ def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: I
     _, penalty, gradient, outer_product = program.differentiate(outer, x)
     pull = jax.vmap(lambda cotangent: jax.vjp(at_cut, x)[1](cotangent)[0])
     hessian = pull(pull(jnp.block(blocks)).T) + jax.vmap(outer_product)(jnp.eye(len(x), dtype=x.dtype))
-    return pack(value + penalty, -value, gradient, hessian)
+    return pack(rows.loss + penalty, -rows.loss, gradient, hessian)
 
 
-def _spread(move: Array, predictor: Predictor, like: Array, axes: Axes) -> Array:
-    move = move.reshape(()) if like.ndim == 1 else jnp.expand_dims(move, axes[predictor.output])
-    return jnp.broadcast_to(move, like.shape).astype(like.dtype)
+def _is_small(design: Array) -> bool:
+    return design.size * design.shape[1] <= _SMALL_PRODUCTS
+
+
+def _coefficients(predictor: Predictor, values: dict[Slot, Any]) -> Array:
+    matrix = jnp.moveaxis(values[predictor.coefficients], predictor.feature_axis, -1).reshape(predictor.width, -1)
+    if predictor.intercept is None:
+        return matrix
+    intercept = jnp.broadcast_to(jnp.reshape(values[predictor.intercept], (-1, 1)), (predictor.width, 1))
+    return jnp.concatenate([matrix, intercept], axis=1)
 
 
 def _weighted_products(left: Array, weights: Array, right: Array, symmetric: bool) -> Array:
     """The matrix whose block (k, l) is left' diag(weights[k, l]) right."""
     shape = weights.shape[:2]
     pairs = np.triu_indices(shape[0]) if symmetric else tuple(np.indices(shape).reshape(2, -1))
-    if len(pairs[0]) == 1:
-        return left.T @ (weights[0, 0, :, None] * right)
-    if symmetric and len(pairs[0]) >= _MANY_PAIRS and left.shape[1] <= _FEW_COLUMNS:
-        products = _through_column_pairs(left, weights[pairs])
+    is_small = _is_small(left)
+    if symmetric and (is_small or (len(pairs[0]) >= _MANY_PAIRS and left.shape[1] <= _FEW_COLUMNS)):
+        products = _through_column_pairs(left, weights[pairs] if shape[0] > 1 else weights[0], is_small)
+    elif len(pairs[0]) == 1:
+        products = (left.T @ (weights[0, 0, :, None] * right))[None]
     else:
         products = jax.lax.map(lambda weight: left.T @ (weight[:, None] * right), weights[pairs])
+    if len(products) == 1:
+        return products[0]
     index = _triangle_index(shape[0]) if symmetric else np.arange(len(pairs[0])).reshape(shape)
     return products[index].transpose(0, 2, 1, 3).reshape(shape[0] * left.shape[1], -1)
 
 
-def _through_column_pairs(design: Array, weights: Array) -> Array:
-    """design' diag(w) design for each row w of `weights`, as one wide product that uses the symmetry of each."""
+def _through_column_pairs(design: Array, weights: Array, is_small: bool) -> Array:
+    """design' diag(w) design for each row w of `weights`, as one wide product that uses the symmetry of each.
+
+    The products of the columns do not depend on the parameters, so a compiled loop forms small ones only once.
+    """
     first, second = np.triu_indices(design.shape[1])
+
+    def add(total: Any, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (chunk[0][first] * chunk[0][second]) @ chunk[1].T, None
 
     def in_chunks(by_row: Array) -> Array:
         padded = jnp.pad(by_row, ((0, 0), (0, -len(design) % _CHUNK_ROWS)))
         return padded.reshape(len(by_row), -1, _CHUNK_ROWS).transpose(1, 0, 2)
 
-    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + (chunk[0][first] * chunk[0][second]) @ chunk[1].T, None
-
     zeros = jnp.zeros((len(first), len(weights)), design.dtype)
-    return jax.lax.scan(add, zeros, (in_chunks(design.T), in_chunks(weights)))[0].T[:, _triangle_index(design.shape[1])]
+    total = add(0, (design.T, weights))[0] if is_small else jax.lax.scan(add, zeros, (in_chunks(design.T), in_chunks(weights)))[0]
+    return total.T[:, _triangle_index(design.shape[1])]
 
 
 def _triangle_index(size: int) -> np.ndarray:

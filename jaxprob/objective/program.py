@@ -68,12 +68,6 @@ class Program:
     def known(self, x: Array, inputs: Inputs) -> dict[Slot, Any]:
         return self.likelihood.known(self.layout.to_leaves(jnp, x, inputs.held), inputs.entries, inputs.constants)
 
-    def log_likelihood(self, known: dict[Slot, Any], weights: Array | None) -> Array:
-        rows = jnp.asarray(self.likelihood.graph.evaluate(known)[0], float)
-        if weights is None:
-            return rows.sum()
-        return (weights * jnp.where(weights > 0, rows.ravel(), 0.0)).sum()
-
     def penalty(self, x: Array, inputs: Inputs) -> Array:
         """The part of the loss that no row contributes."""
         total = inputs.scalars[1] * self.layout.gauge(jnp, x)
@@ -84,7 +78,7 @@ class Program:
 
     def loss(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
         """The loss, and the log-likelihood within it."""
-        log_likelihood = self.log_likelihood(self.known(x, inputs), inputs.weights)
+        log_likelihood = weigh(self.likelihood.graph.evaluate(self.known(x, inputs))[0], inputs.weights).sum()
         return self.penalty(x, inputs) - log_likelihood, log_likelihood
 
     @functools.cached_property
@@ -118,7 +112,7 @@ class Program:
         """The slope of each row's log-likelihood along each row of `directions`, as (rows, directions)."""
 
         def rows(point: Array) -> Array:
-            return jnp.asarray(self.likelihood.graph.evaluate(self.known(point, inputs))[0], float).ravel()
+            return weigh(self.likelihood.graph.evaluate(self.known(point, inputs))[0], None)
 
         if "custom_vjp_call" in self.operations:
             values, pull = jax.vjp(rows, x)
@@ -134,6 +128,12 @@ class Program:
         """Also the Hessian times each row of `directions`."""
         value, log_likelihood, gradient, product = self.differentiate(lambda point: self.loss(point, inputs), x)
         return pack(value, log_likelihood, gradient, map_tangents(product, directions, self.largest_value))
+
+
+def weigh(rows: Any, weights: Array | None) -> Array:
+    """A likelihood's values as a vector, times their weights. A row of weight 0 counts as 0, whatever its value."""
+    rows = jnp.asarray(rows, float).ravel()
+    return jnp.asarray(rows if weights is None else weights * jnp.where(weights > 0, rows, 0.0))
 
 
 def map_tangents(product: Callable[[Array], Any], tangents: Array, largest_value: int) -> Any:

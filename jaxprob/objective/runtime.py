@@ -16,6 +16,10 @@ from jaxprob.errors import InputError
 
 CACHE_SIZE = 128  # executables; each holds around a megabyte
 
+_LAPACK = frozenset(
+    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal tridiagonal_solve".split()  # noqa: SIM905
+)
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -124,6 +128,14 @@ class _Hashed:
         return isinstance(other, _Hashed) and self.key == other.key
 
 
+def needs_serial(operations: Iterable[str]) -> bool:
+    """Whether only one kernel with these operations may run at a time.
+
+    On a CPU, a batched LAPACK call waits for XLA's threads, which deadlocks once each of them is in such a call.
+    """
+    return not _LAPACK.isdisjoint(operations)
+
+
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -133,16 +145,16 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), "jaxprob")
 
 
-def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype) -> list[R]:
+def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype, is_serial: bool = False) -> list[R]:
     """Call `function` on one run of `items` per core, and return the results in order."""
-    count = min(len(items), core_count() if on_cpu() else 1)
+    count = min(len(items), core_count() if on_cpu() and not is_serial else 1)
     if count == 1:
         return [function(items)]
     runs = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
     return list(_pool().map(_in_this_scope(function, dtype), runs))
 
 
-def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, report: Callable[[int], None]) -> None:
+def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, report: Callable[[int], None], is_serial: bool = False) -> None:
     """Call `function` on each item, on every core, and `report` the sum of what the calls return.
 
     An error or Ctrl-C stops the work after the calls that are running.
@@ -160,7 +172,7 @@ def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, 
                 done[0] += amount
 
     # Two threads keep an accelerator busy: one prepares a piece while the other's runs.
-    futures = [_pool().submit(_in_this_scope(work, dtype), None) for _ in range(core_count() if on_cpu() else 2)]
+    futures = [_pool().submit(_in_this_scope(work, dtype), None) for _ in range((1 if is_serial else core_count()) if on_cpu() else 2)]
     try:
         while True:
             finished, running = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)

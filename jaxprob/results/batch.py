@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxprob.data.batched import batched
 from jaxprob.errors import name_some
-from jaxprob.results.elements import FIXED, FLAGS, NONE, NOT_IDENTIFIED, Elements
+from jaxprob.results.elements import FIXED, FLAGS, NONE, NOT_IDENTIFIED
 from jaxprob.results.fit import Fit, normal_quantile
 from jaxprob.results.summary import ESTIMATORS, MOST_ROWS, Summary, align, number
 
@@ -43,7 +43,7 @@ class BatchFit(Fit):
             return self.alone[at]
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(Fit)}
         fields |= {name: fields[name][at] for name in (*_PER_MEMBER, "history")}
-        fields["elements"] = Elements(*(None if part is None else part[at] for part in self.elements))
+        fields["elements"] = jax.tree.map(lambda part: part[at], self.elements)
         if isinstance(at, int):
             fields |= {name: np.asarray(fields[name]).item() for name in _PER_MEMBER}
             return Fit(**fields | {"history": fields["history"][: fields["steps"]]})

@@ -70,7 +70,7 @@ def summarise(fit: Any, level: float, reach: float) -> Summary:
     return Summary("\n".join([*heading, "", *align(rows), "", *(textwrap.fill(note, 100) for note in notes)]))
 
 
-def number(value: float, digits: int) -> str:
+def number(value: Any, digits: int) -> str:
     return (
         "" if np.isnan(value) else f"{value:.{digits}g}" if abs(value) < 10**digits else f"{value:.{max(digits, 7)}g}"
     )

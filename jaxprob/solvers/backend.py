@@ -16,7 +16,7 @@ class Backend(NamedTuple):
     select: Callable[[Any, Any, Any], Any]  # select(test, a, b) for one test and any two like values
     apply: Callable[[Array, Array], Array]  # a matrix times a vector
     whiten: Callable[[Array], Array]  # the inverse of a Cholesky factor; NaN if there is none
-    eigh: Callable[[Array], tuple[Array, Array]]
+    eigh: Callable[[Array, Array], tuple[Array, Array]]  # eigh(matrix, is_needed)
 
 
 def _loop(test: Callable[[T], Any], change: Callable[[T], T], value: T) -> T:
@@ -44,5 +44,5 @@ HOST = Backend(
     select=lambda test, a, b: a if test else b,
     apply=np.dot,
     whiten=_whiten,
-    eigh=np.linalg.eigh,
+    eigh=lambda matrix, _: np.linalg.eigh(matrix),
 )

@@ -19,6 +19,7 @@ from jaxprob.solvers.limits import COLLAPSED, find_diverging, snap
 from jaxprob.solvers.state import Exit, Settings, State, blank, has_witness, slack
 
 _SMALL = 16  # parameters; below this, arithmetic across the group beats a library call per member
+_MEMBERS = "jaxprob members"
 _PATIENCE = 3  # steps that a group waits for its last eighth
 
 # (points of the group) -> losses, log-likelihoods, gradients, Hessians
@@ -42,20 +43,39 @@ class Ending(NamedTuple):
 
 
 def _when(test: Array, change: Callable[[Any], Any], value: Any) -> Any:
-    # Under vmap a cond runs both branches always; a loop runs only if some member needs it.
-    return jax.lax.while_loop(lambda c: c[0], lambda c: (c[0] & False, change(c[1])), (test, value))[1]
+    # With a test that differs by member, a cond would always run both branches.
+    is_needed = jax.lax.psum(test.astype("int32"), _MEMBERS) > 0
+    return jax.lax.cond(is_needed, lambda: _select(test, change(value), value), lambda: value)
 
 
 def _select(test: Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(test, x, y), a, b)
 
 
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, a batched LAPACK call waits for XLA's threads, which deadlocks once each of them is in such a call."""
+    return jax.custom_batching.sequential_vmap(function) if jax.default_backend() == "cpu" else function
+
+
+def _eigh(matrix: Array, is_needed: Array) -> tuple[Array, Array]:
+    def decompose(matrix: Array, is_needed: Array) -> Any:
+        vectors, values = jax.lax.cond(
+            is_needed, lambda: jax.lax.linalg.eigh(matrix, symmetrize_input=False), lambda: (0 * matrix, 1 + 0 * matrix[0])
+        )
+        return values, vectors
+
+    return _one_at_a_time(decompose)(matrix, is_needed)  # type: ignore[no-any-return,unused-ignore]
+
+
 def _whiten(matrix: Array) -> Array:
     size = len(matrix)
-    identity = jnp.eye(size, dtype=matrix.dtype)
-    if size > _SMALL:
+
+    def by_library(matrix: Array) -> Array:
         factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+        return jax.lax.linalg.triangular_solve(factor, jnp.eye(size, dtype=matrix.dtype), left_side=True, lower=True)
+
+    if size > _SMALL:
+        return jnp.asarray(_one_at_a_time(by_library)(matrix))
 
     def eliminate(j: Array, both: Array) -> Array:
         """One step of the elimination that turns [A | I] into [L' | inverse of L]."""
@@ -64,7 +84,7 @@ def _whiten(matrix: Array) -> Array:
         at = jnp.arange(size)[:, None]
         return jnp.where(at == j, row, both - jnp.where(at > j, row[:size, None], 0) * row)
 
-    return jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, identity], axis=1))[:, size:]
+    return jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1))[:, size:]
 
 
 COMPILED = Backend(
@@ -74,7 +94,7 @@ COMPILED = Backend(
     select=_select,
     apply=lambda matrix, vector: (matrix * vector).sum(axis=-1),
     whiten=_whiten,
-    eigh=lambda matrix: jnp.linalg.eigh(matrix, symmetrize_input=False),
+    eigh=_eigh,
 )
 
 
@@ -102,7 +122,7 @@ def run_group(
         def advance(carry: Any) -> Any:
             state, log_likelihood, history, running, waited = carry
             value, likelihood, gradient, hessian = evaluate(state.trial)
-            told = jax.vmap(tell)(boxes, sizes, state, value, gradient, hessian)
+            told = jax.vmap(tell, axis_name=_MEMBERS)(boxes, sizes, state, value, gradient, hessian)
             told = _select(passes > 0, state._replace(witness=hessian, witness_distance=0 * value + jnp.inf), told)
             log_likelihood = jnp.where(running & (passes == 0) & (told.rejections == 0), likelihood, log_likelihood)
             state = jax.vmap(_select)(running, told, state)

@@ -39,10 +39,12 @@ def solve(be: Backend, model: Quadratic, eps: float) -> Step:
         -be.apply(whitener.T, white), xp.sqrt(white @ white), be.select(definite, condition, xp.inf), 0 * radius, radius
     )
 
+    fits = definite & (((scale * newton.step) ** 2).sum() <= radius**2)
+
     def by_eigenvalues(_: Step) -> Step:
-        values, vectors = be.eigh(hessian / (scale[:, None] * scale))
+        values, vectors = be.eigh(hessian / (scale[:, None] * scale), ~fits)
         least = RESOLUTION * eps * xp.maximum(abs(values).max(), eps)
-        values, slopes = xp.maximum(abs(values), least), (gradient / scale) @ vectors
+        values, slopes = xp.maximum(abs(values), least), be.apply(vectors.T, gradient / scale)
 
         def step_within(radius: Array) -> Array:
             def length(damping: Array) -> Array:
@@ -56,15 +58,16 @@ def solve(be: Backend, model: Quadratic, eps: float) -> Step:
 
             start = xp.maximum((abs(slopes) / radius - values).max(), 0.0)
             damping, _ = be.loop(lambda c: (length(c[0]) > 1.02 * radius) & (c[1] < 30), tighten, (start, 0))
-            return -(vectors @ (slopes / (values + damping))) / scale
+            return -be.apply(vectors, slopes / (values + damping)) / scale
 
         def shrink(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             step, _, count = carry
             shorter = xp.sqrt(((scale * step) ** 2).sum()) * xp.minimum(0.6, 2 / (abs(step) / reach).max())
-            return step_within(shorter), shorter, count + 1
+            within = be.select(count == 0, radius, shorter)
+            return step_within(within), within, count + 1
 
         step, within, _ = be.loop(
-            lambda c: ~definite & (abs(c[0]) > reach).any() & (c[2] < 20), shrink, (step_within(radius), radius, 0)
+            lambda c: (c[2] == 0) | (~definite & (abs(c[0]) > reach).any() & (c[2] < 20)), shrink, (0 * slopes, radius, 0)
         )
         gains = slopes**2 / values
         return Step(
@@ -75,5 +78,4 @@ def solve(be: Backend, model: Quadratic, eps: float) -> Step:
             within,
         )
 
-    fits = definite & (((scale * newton.step) ** 2).sum() <= radius**2)
     return be.when(~fits, by_eigenvalues, newton)

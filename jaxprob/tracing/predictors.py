@@ -14,6 +14,7 @@ class Predictor(NamedTuple):
     output: Slot
     feature_axis: int  # of the coefficients
     width: int  # predictors per row
+    intercept: Slot | None = None  # added to every row, and so counted in `output`
 
 
 class Cut(NamedTuple):
@@ -45,17 +46,30 @@ def find_cut(graph: Graph, axes: Axes, parameters: Collection[Slot]) -> Cut:
             shared.add(slot)
 
     visited: set[Slot] = set()
+    absorbed: set[Slot] = set()
     for node in graph.nodes:
-        if axes.keys().isdisjoint(node.outputs):
+        if axes.keys().isdisjoint(node.outputs) or node.outputs[0] in absorbed:
             continue
         if predictor := _as_predictor(graph, node, axes, varying):
-            predictors.append(predictor)
+            predictors.append(_with_intercept(graph, predictor, axes, varying))
+            absorbed.add(predictors[-1].output)
         else:
             for slot in node.inputs:
                 if slot in varying and slot not in axes:
                     add_shared(slot)
     width = sum(p.width for p in predictors) + sum(size(slot) for slot in shared if graph.is_float(slot))
     return Cut(predictors, sorted(shared), width)
+
+
+def _with_intercept(graph: Graph, predictor: Predictor, axes: Axes, varying: Collection[Slot]) -> Predictor:
+    """`X @ w + b` is one predictor, with a column of ones, if nothing else reads `X @ w`."""
+    readers = [node for node in graph.nodes if predictor.output in node.inputs]
+    if len(readers) != 1 or readers[0].name != "add" or predictor.output in graph.outputs:
+        return predictor
+    others, total = [slot for slot in readers[0].inputs if slot != predictor.output], readers[0].outputs[0]
+    if len(others) != 1 or others[0] in axes or others[0] not in varying or graph.shape(total) != graph.shape(predictor.output):
+        return predictor
+    return predictor._replace(output=total, intercept=others[0])
 
 
 def _as_predictor(graph: Graph, node: Node, axes: Axes, varying: Collection[Slot]) -> Predictor | None:
