@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 
-from benchmarks import batches, single_fits
+import numpy as np
+
+from benchmarks import batches, paths, single_fits
 from benchmarks.harness import measure
 
-USUAL = single_fits.WORKLOADS | batches.WORKLOADS
+USUAL = single_fits.WORKLOADS | paths.WORKLOADS | batches.WORKLOADS
 WORKLOADS = USUAL | batches.GPU_WORKLOADS
 
 
@@ -34,8 +36,9 @@ def report(row: str, arguments: argparse.Namespace) -> None:
     results = {name: result for name in names if (result := run_alone(row, name, arguments))}
     if not results:
         sys.exit(f"Nothing ran for {row}.")
-    best = min(result["loss"] for result in results.values())
-    counts = {name: result["loss"] - best <= workload.tolerance for name, result in results.items()}
+    best = np.min([result["loss"] for result in results.values()], axis=0)
+    excess = {name: np.max(np.subtract(result["loss"], best)) for name, result in results.items()}
+    counts = {name: excess[name] <= workload.tolerance for name in results}
     peers = [result for name, result in results.items() if counts[name] and not name.startswith("jaxprob")]
     print(
         f"\n### {row}: {workload.title}\n\nTarget: {workload.target}. {' '.join(workload.notes)}".rstrip(), end="\n\n"
@@ -53,7 +56,7 @@ def report(row: str, arguments: argparse.Namespace) -> None:
             ]
         cells += [
             f"{result['memory'] / 1e6:.0f} MB",
-            f"{result['loss'] - best:.1g}" + ("" if counts[name] else " (too far)"),
+            f"{excess[name]:.1g}" + ("" if counts[name] else " (too far)"),
         ]
         print("|", " | ".join(cells), "|", flush=True)
 

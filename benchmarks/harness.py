@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,19 @@ Data = dict[str, np.ndarray]
 Contestant = Callable[[Data], Callable[[], Any]]
 
 
+class Timed(NamedTuple):
+    """What a contestant returns if it times itself."""
+
+    seconds: float
+    answer: Any
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
     target: str
     data: Callable[[float, int], Data]  # from a factor on the size, and a seed
-    loss: Callable[[Data, Any], float]  # minus the log posterior at a contestant's answer, computed in NumPy
+    loss: Callable[[Data, Any], Any]  # at a contestant's answer, computed in NumPy; a list along a path
     contestants: dict[str, Contestant]  # ours have names that start with "jaxprob"
     tolerance: float = 1e-3  # how far above the best loss a peer may be, and still count
     notes: list[str] = field(default_factory=list)
@@ -46,7 +53,7 @@ def measure(workload: Workload, name: str, scale: float, seed: int, seconds: flo
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     answer = call()
-    return time.perf_counter() - start, answer
+    return answer if isinstance(answer, Timed) else (time.perf_counter() - start, answer)
 
 
 class _PeakMemory:

@@ -7,6 +7,9 @@ from jaxprob.errors import FitWarning, InputError
 from jaxprob.estimate import map_estimate, mle_estimate
 from jaxprob.inference.argmax import argmax
 from jaxprob.inference.bootstrap import bootstrap
+from jaxprob.inference.comparison import compare, lr_test
+from jaxprob.inference.cross_validation import CrossValidation, cross_validate
+from jaxprob.inference.paths import path
 from jaxprob.inference.simulation import simulate
 from jaxprob.model import Model
 from jaxprob.parameters.specs import correlation, covariance, interval, ordered, positive, real, simplex, unit_interval
@@ -18,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchFit",
     "Classes",
+    "CrossValidation",
     "Fit",
     "FitWarning",
     "InputError",
@@ -25,14 +29,18 @@ __all__ = [
     "argmax",
     "batched",
     "bootstrap",
+    "compare",
     "correlation",
     "covariance",
+    "cross_validate",
     "interval",
     "logpdf",
+    "lr_test",
     "map_estimate",
     "mle_estimate",
     "models",
     "ordered",
+    "path",
     "positive",
     "priors",
     "real",

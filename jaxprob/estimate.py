@@ -1,11 +1,15 @@
 """The drivers: maximum likelihood and maximum a posteriori."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxprob.errors import FitWarning
 from jaxprob.fitting.batch import fit_batch, is_batch
+from jaxprob.fitting.profiles import Profiler
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.single import check_indices, fit_problem
 from jaxprob.model import Model
@@ -52,7 +56,13 @@ def run(request: Request, progress: bool | str) -> Any:
         with Progress(progress, "steps") as bar:
             problem = request.problem()
             check_indices(problem)
-            return fit_problem(problem, request, bar.update)
+            fit = fit_problem(problem, request, bar.update)
+    if request.dtype == np.float64 or request.solver is not None or fit.status == "non_finite" or not fit.trouble():
+        return fit
+    # Rounding in float32 can pass for a flat direction or a kink, so a diagnosis is made in float64.
+    fit = run(request.replace(dtype=np.float64), progress)
+    elements = fit.elements._replace(values=fit.elements.values.astype(request.dtype))
+    return dataclasses.replace(fit, elements=elements, message=fit.message + " This fit needed float64.")
 
 
 def warn_once(request: Request, fit: Fit) -> None:
@@ -86,7 +96,7 @@ def _driver(estimator: str, headline: str):  # type: ignore[no-untyped-def]  # i
     ) -> Any:
         arguments = init, fixed, solver, starts, seed, weights, sampling_weights, cov, cluster, by, missing, dtype
         request = Request(estimator, model, data, *arguments)  # type: ignore[arg-type]
-        fit = run(request, progress)
+        fit = dataclasses.replace(run(request, progress), profiler=Profiler(request))
         warn_once(request, fit)
         return fit
 

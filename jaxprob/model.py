@@ -46,6 +46,10 @@ class Model:
             not show it. False says that it does not.
         classes: turns the class labels in one entry into codes 0..C-1.
         penalised: the prior is the point of the model, so `mle_estimate` warns that it ignores it.
+        prior_inputs: `(data, weights) ->` a dict of arrays that `log_prior` also finds in `params`, such as the
+            spreads of columns. It is given the rows that count, so it is computed afresh for each fold.
+        bias_reducing: the prior only corrects the likelihood's bias, as Jeffreys' does. It identifies no
+            reference element, and standard errors leave it out.
         notes: `fit ->` extra lines for the summary.
     """
 
@@ -59,10 +63,12 @@ class Model:
     independent_rows: bool | None = None
     classes: Classes | None = None
     penalised: bool = False
+    prior_inputs: Callable[[Any, Any], Data] | None = None
+    bias_reducing: bool = False
     notes: Callable[[Any], list[str]] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("log_likelihood", "log_prior", "predict", "simulate", "notes"):
+        for name in ("log_likelihood", "log_prior", "predict", "simulate", "prior_inputs", "notes"):
             function = getattr(self, name)
             if not callable(function) and (function is not None or name == "log_likelihood"):
                 raise InputError(f"{name} must be a function, not {function!r:.80}.")

@@ -1,8 +1,9 @@
 """Priors for the built-in models. A prior's arguments become the model's hyperparameters, under the same names."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,11 +16,13 @@ from jaxprob.parameters.specs import Spec, positive, to_numbers
 class Prior:
     """Arguments are positive numbers, or arrays of them that broadcast against the parameter."""
 
+    may_be_zero: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         for field in fields(self):
             what = f"{type(self).__name__}'s {field.name}"
             value = to_numbers(getattr(self, field.name), what)
-            if not (value > 0).all() or not value.size or (np.isinf(value).any() and field.name != "df"):
+            if not (value >= 0 if self.may_be_zero else value > 0).all() or not value.size or (np.isinf(value).any() and field.name != "df"):
                 raise InputError(f"{what} must be positive and finite, not {value}.")
 
     @property
@@ -65,6 +68,43 @@ class Normal(CoefficientPrior):
 
     def log_density(self, value: Array, params: Any) -> Array:
         return logpdf.normal(value, 0.0, params["scale"])
+
+
+@dataclass(frozen=True, eq=False)
+class Laplace(CoefficientPrior):
+    """exp(-|w| / scale) / (2 scale): the penalty ||w||_1 / scale, which sets coefficients exactly to zero."""
+
+    scale: Any = 1.0
+
+    def log_density(self, value: Array, params: Any) -> Array:
+        return logpdf.laplace(value, 0.0, params["scale"])
+
+
+@dataclass(frozen=True, eq=False)
+class ElasticNet(CoefficientPrior):
+    """The penalty l1 * ||w||_1 + l2 / 2 * ||w||^2 against the summed log-likelihood. One of the two may be 0."""
+
+    l1: Any = 1.0
+    l2: Any = 1.0
+    may_be_zero: ClassVar[bool] = True
+
+    def log_density(self, value: Array, params: Any) -> Array:
+        l1, l2 = params["l1"], params["l2"]
+        root = jnp.sqrt(jnp.where(l2 > 0, l2, 1.0))
+        # The integral over the line, by a normal's Mills ratio; far out, by that ratio's series.
+        t = jnp.where(l2 > 0, l1 / root, jnp.inf)
+        near, far = jnp.minimum(t, 1e3), jnp.maximum(t, 1e3)
+        mills = logpdf.normal_logsf(near) - logpdf.normal(near) - jnp.log(root)
+        series = -jnp.log(jnp.where(l1 > 0, l1, 2.0)) + jnp.log1p(-(far**-2) + 3 * far**-4)
+        return -l1 * jnp.abs(value) - l2 / 2 * value**2 - jnp.log(2.0) - jnp.where(t < 1e3, mills, series)
+
+
+@dataclass(frozen=True, eq=False)
+class Jeffreys(CoefficientPrior):
+    """The root of the determinant of the Fisher information, over all coefficients, the intercept too.
+
+    Its MAP is Firth's (1993) estimate, which has less bias than the MLE and is finite under separation.
+    """
 
 
 @dataclass(frozen=True, eq=False)

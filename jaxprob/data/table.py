@@ -30,7 +30,7 @@ class Table(Mapping[str, Any]):
             self._names = dict.fromkeys(data)
         self.source, self.coding, self.traced = data, coding, traced
         self.rows: np.ndarray | None = None  # the numbers of the rows that are kept, if not all are
-        self._source_length = 0
+        self.source_length = 0
         self._whole: dict[str, Entry] = {}
         self._entries: dict[str, Entry] = {}
 
@@ -52,6 +52,9 @@ class Table(Mapping[str, Any]):
     def column_names(self, name: str) -> list[str] | None:
         """The names of an entry's columns, if it is a frame."""
         return [str(column) for column in self.source[name].columns] if is_frame(self.source[name]) else None
+
+    def frame_columns(self, names: Iterable[str]) -> dict[str, list[str]]:
+        return {name: columns for name in names if isinstance(self.source, Mapping) and (columns := self.column_names(name))}
 
     def is_setting(self, name: str) -> bool:
         """Whether an entry is a Python value, such as a number of groups, that functions see as it is."""
@@ -88,13 +91,13 @@ class Table(Mapping[str, Any]):
         """This table with only the marked rows, in every entry that is as long as the mask."""
         table = Table(self.source, self.coding, self.traced)
         table._whole = self._whole
-        table._source_length = len(mask) if self.rows is None else self._source_length
+        table.source_length = len(mask) if self.rows is None else self.source_length
         table.rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
         return table
 
     def has_dropped(self, name: str) -> bool:
         """Whether rows are left out of this entry."""
-        return self.rows is not None and self._convert(name).values.shape[:1] == (self._source_length,)
+        return self.rows is not None and self._convert(name).values.shape[:1] == (self.source_length,)
 
     def take(self, name: str, rows: np.ndarray) -> Any:
         """Some rows of an entry, by an array of positions of any shape."""
@@ -103,6 +106,18 @@ class Table(Mapping[str, Any]):
     def row_number(self, name: str, row: int) -> int:
         """The user's number for a row of an entry."""
         return int(self.rows[row]) if self.rows is not None and self.has_dropped(name) else row
+
+    def require_aligned(self, names: Iterable[str]) -> None:
+        """Rows are paired by position, which pandas objects with the same index in another order would not expect."""
+        sources = {name: self.source[name] for name in names} if isinstance(self.source, Mapping) else {}
+        indexes = [(name, value.index) for name, value in sources.items() if hasattr(value, "iloc")]
+        for name, index in indexes[1:]:
+            first, other = indexes[0]
+            if len(index) == len(other) and not index.equals(other) and index.isin(other).all() and index.is_unique:
+                raise InputError(
+                    f"data[{first!r}] and data[{name!r}] have the same index in different orders. Sort them alike, or "
+                    "pass .to_numpy() to pair their rows by position."
+                )
 
     def lengths(self, names: Iterable[str]) -> dict[str, int]:
         return {name: len(self[name]) for name in names if np.ndim(self[name])}

@@ -16,6 +16,7 @@ from jaxprob.fitting.request import Request
 from jaxprob.fitting.sandwich import count_observations, sandwich_root
 from jaxprob.fitting.single import check_indices, fit_problem
 from jaxprob.objective import runtime
+from jaxprob.objective.problem import Problem
 from jaxprob.parameters.layout import Layout
 from jaxprob.progress import Progress
 from jaxprob.results.batch import BatchFit
@@ -33,18 +34,22 @@ def is_batch(request: Request) -> bool:
     return request.by is not None or _count(request) is not None
 
 
-def fit_batch(request: Request, progress: bool | str) -> BatchFit:
+def open_batch(request: Request) -> tuple[np.ndarray | None, list[Cohort], Problem, Layout]:
+    """The groups' ids, if any; the cohorts; a problem that stands for all; and every member's starting values."""
     count, groups = _count(request), None
     if request.by is None:
-        assert count is not None
-        cohorts = [zipped_cohort(request, count)]
+        cohorts = [zipped_cohort(request, count or 0)]
         whole = cohorts[0].problem
     else:
         groups, cohorts, whole = grouped_cohorts(request)
         if count not in (None, len(groups)):
             raise InputError(f"by makes {len(groups)} groups, but the batched values have {count} members.")
-        count = len(groups)
-    layout = member_layout(whole, request, count)
+    return groups, cohorts, whole, member_layout(whole, request, sum(len(cohort.members) for cohort in cohorts))
+
+
+def fit_batch(request: Request, progress: bool | str) -> BatchFit:
+    groups, cohorts, whole, layout = open_batch(request)
+    count = len(layout.start)
     box = Box.between(layout.lower, layout.upper, whole.dtype)
     ledger = Ledger(whole, layout, box, request, count)
 
@@ -83,7 +88,8 @@ def _is_compiled(cohort: Cohort, request: Request) -> bool:
     is_newton = solver is None or (isinstance(solver, Newton) and solver.tol is not None and not solver.keep_iterates)
     largest = max([problem.program.largest_value, *(prod(problem.table[name].shape) for name in problem.row_entries)])
     is_small = problem.layout.size <= _MOST_PARAMETERS and (largest <= _MOST_ELEMENTS or not runtime.on_cpu())
-    return is_newton and is_small and request.starts == 1 and not problem.layout.pinned.all()
+    is_smooth = not problem.program.kinks[1] and not (problem.prior and problem.model.prior_inputs)
+    return is_newton and is_small and is_smooth and request.starts == 1 and not problem.layout.pinned.all()
 
 
 def _fit_side_by_side(
@@ -122,7 +128,8 @@ def _fit_side_by_side(
                     ending.last_step[i],
                     ending.history[i, : ending.steps[i]],
                 )
-                resume = None if ending.exit[i] == Exit.NON_FINITE else Resume(*(part.copy() for part in parts))
+                is_afresh = ending.exit[i] == Exit.NON_FINITE or problem.program.kinks[0]
+                resume = None if is_afresh else Resume(*(part.copy() for part in parts))
                 left.append((kernel.cohort, int(members[i]), resume))
         return int(ending.is_sound.sum())
 

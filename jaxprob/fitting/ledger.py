@@ -91,6 +91,8 @@ class Ledger:
             starts=[fit.starts for fit in fits] if self.request.starts > 1 else None,
             dropped=problem.dropped,
             classes=problem.classes,
+            columns=problem.table.frame_columns(problem.likelihood.entries),
+            rows_key=problem.rows_key,
             groups=groups,
             alone=self.alone,
         )

@@ -1,6 +1,7 @@
 """One fit: from a problem, through a solver, to a Fit."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.sandwich import count_observations, sandwich_root
+from jaxprob.fitting.strategy import Strategy
 from jaxprob.objective import runtime
 from jaxprob.objective.blame import explain_start
 from jaxprob.objective.blocks import Objective
@@ -17,11 +19,12 @@ from jaxprob.objective.indexing import require_indices_in_range
 from jaxprob.objective.minibatches import Minibatches
 from jaxprob.objective.plan import plan_objective
 from jaxprob.objective.problem import Problem
+from jaxprob.objective.program import Program
 from jaxprob.results.elements import to_elements
 from jaxprob.results.fit import Fit
 from jaxprob.results.messages import describe, describe_starts
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.dispatch import resume, solve
+from jaxprob.solvers.dispatch import Result, resume
 from jaxprob.solvers.protocols import Log, Outcome, Resume
 from jaxprob.solvers.starts import find_finite, scatter
 
@@ -51,27 +54,20 @@ def fit_problem(
     """Fit from the problem's start or, given `left`, from where a compiled loop left it."""
     box, start = open_box(problem)
     loss = plan_objective(problem)
-    run = functools.partial(
-        solve,
-        request.solver,
-        loss,
-        box,
-        rows=problem.rows or 1,
-        minibatches=functools.cache(functools.partial(Minibatches, problem)),
-        covariance=request.cov is not None,
-        seed=request.seed,
-        report=report,
-    )
     with runtime.single_threaded_blas() if loss.is_blocked else contextlib.nullcontext():
-        first, fault = run(start) if left is None else resume(request.solver, loss, box, start, left), ""
-        if first[0].status == "non_finite" and not first[0].cause:
+        strategy, fault = Strategy(loss, box, request, report), ""
+        first = strategy.run(start) if left is None else resume(request.solver, loss, box, start, left)
+        if first.outcome.status == "non_finite" and not first.outcome.cause:
             fault = explain_start(problem, start)
             # Nobody chose a default start, so a nearby one serves as well.
             movable = problem.layout.unchosen
             if movable.any() and (nearby := find_finite(loss, box, start, movable)) is not None:
-                start, first = nearby, run(nearby)
-        others = itertools.islice(scatter(loss, box, start, first[0].x, request.seed), request.starts - 1)
-        fits = [_to_fit(loss, box, request, fault, *result) for result in itertools.chain([first], map(run, others))]
+                start, first = nearby, strategy.run(nearby)
+        results = [strategy.improve(start, first)]
+        if request.starts > 1:
+            near, far = scatter(loss, box, start, first.outcome.x, request.seed), strategy.guesses(start, chosen_too=True)
+            results += [strategy.run(next(far if far and i % 3 == 2 else near)) for i in range(request.starts - 1)]
+        fits = [to_fit(loss, box, request, result, fault) for result in results]
     if len(fits) == 1:
         return fits[0]
     best = max(fits, key=lambda fit: (fit.converged, np.nan_to_num(fit.log_posterior, nan=-np.inf)))
@@ -79,9 +75,20 @@ def fit_problem(
     return dataclasses.replace(best, starts=tuple(fits), message=best.message + agreement)
 
 
-def _to_fit(loss: Objective, box: Box, request: Request, fault: str, outcome: Outcome, log: Log, solver: str) -> Fit:
+def _without_prior(problem: Problem, x: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The root of the inverse of the likelihood's own information, over the same directions."""
+    plain = copy.copy(problem)
+    plain.prior, plain.program = None, Program(problem.layout, problem.likelihood, None)
+    values, vectors = np.linalg.eigh(root.T @ np.nan_to_num(plan_objective(plain).hessian(x)[2]) @ root)
+    return np.asarray(root @ (vectors / np.sqrt(values)))
+
+
+def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: str = "") -> Fit:
+    outcome, log, solver = result
     problem, layout, kind = loss.problem, loss.problem.layout, request.covariance
     log_likelihood = loss.log_likelihood(outcome.x, outcome.value)
+    if problem.model.bias_reducing and problem.prior is not None and outcome.root is not None and outcome.root.size:
+        outcome = outcome._replace(root=_without_prior(problem, outcome.x, outcome.root))
     elements = to_elements(layout, box, outcome, problem.dtype, kind is not None)
     if kind in ("sandwich", "clustered") and outcome.root is not None and outcome.root.size:
         blocks = plan_objective(problem, true_rows=True).influences(outcome.x, outcome.root)
@@ -113,4 +120,6 @@ def _to_fit(loss: Objective, box: Box, request: Request, fault: str, outcome: Ou
         dropped=problem.dropped,
         classes=problem.classes,
         point=outcome,
+        rows_key=problem.rows_key,
+        columns=problem.table.frame_columns(problem.likelihood.entries),
     )

@@ -62,11 +62,10 @@ def bootstrap(
         raise InputError(f"There is no estimate to bootstrap. {original.message}")
 
     # Every replicate has the original's rows, parameters and classes, and starts from its estimate.
-    coding = model.classes and dataclasses.replace(model.classes, values=original.classes.tolist())
-    frozen = dataclasses.replace(model, params=problem.declared, classes=coding)
+    frozen, rows = problem.frozen()
     is_sound = original.converged and np.isin(original.elements.flags, (NONE, FIXED)).all()
     kept = request.replace(model=frozen, init=original.params if is_sound else request.init, starts=1, missing="raise")
-    kept = kept.replace(data=_kept_rows(problem), cluster=None, weights=None, sampling_weights=None)
+    kept = kept.replace(data=rows, cluster=None, weights=None, sampling_weights=None)
     if method == "parametric":
         if problem.weights is not None:
             raise InputError("A parametric bootstrap draws each row once, so it takes no weights. Repeat the rows.")
@@ -83,17 +82,6 @@ def bootstrap(
     )
     warn_once(request, result)
     return result
-
-
-def _kept_rows(problem: Problem) -> Any:
-    """The data without the rows that the original fit left out."""
-    table = problem.table
-    if table.rows is None:
-        return table.source
-    data = {name: table.source[name] for name in table} | {name: table[name] for name in problem.likelihood.entries}
-    if table.coding is not None:
-        data[table.coding.entry] = table.classes[table[table.coding.entry]]
-    return data
 
 
 class _Resamples:

@@ -2,6 +2,7 @@
 
 from jaxprob.models.proportions import bernoulli, binomial, categorical
 from jaxprob.models.regressions import (
+    lasso,
     linear_regression,
     logistic_regression,
     negative_binomial_regression,
@@ -14,6 +15,7 @@ __all__ = [
     "bernoulli",
     "binomial",
     "categorical",
+    "lasso",
     "linear_regression",
     "logistic_regression",
     "negative_binomial_regression",

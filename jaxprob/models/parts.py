@@ -9,24 +9,23 @@ from jax import Array
 
 from jaxprob.errors import InputError
 from jaxprob.parameters.specs import Spec, real
-from jaxprob.priors import CoefficientPrior, Prior
+from jaxprob.priors import Prior
 
 _LARGEST_RATE = 1e5
+
+
+def require_prior(prior: Any, kind: type[Prior]) -> None:
+    if not isinstance(prior, kind):
+        options = [option.__name__ for option in kind.__subclasses__()] or [kind.__name__]
+        raise InputError(f"This model's prior must be jp.priors.{' or '.join(options)}(...), not {prior!r:.80}.")
 
 
 def prior_on(name: str, prior: Prior | None, kind: type[Prior]) -> dict[str, Any]:
     """The arguments of `Model` that put `prior` on one parameter."""
     if prior is None:
         return {}
-    if not isinstance(prior, kind):
-        options = [option.__name__ for option in kind.__subclasses__()] or [kind.__name__]
-        raise InputError(f"This model's prior must be jp.priors.{' or '.join(options)}(...), not {prior!r:.80}.")
-    # Transposed, so that one scale per column of X serves every class of a softmax.
-    return {"log_prior": lambda params: prior.log_density(params[name].T, params), "hyper": prior.hyper}
-
-
-def coefficient_prior(prior: Prior | None) -> dict[str, Any]:
-    return prior_on("w", prior, CoefficientPrior)
+    require_prior(prior, kind)
+    return {"log_prior": lambda params: prior.log_density(params[name], params), "hyper": prior.hyper}
 
 
 def column(data: Any, name: str) -> Array:

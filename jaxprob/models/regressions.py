@@ -1,7 +1,7 @@
 """Regressions. Each reads `X`, `y` and an optional `offset`, and never puts a prior on the intercept `b`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,13 @@ from jax import Array, random
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
-from jaxprob.models.parts import coefficient_prior, coefficients, column, draw_poisson, linear_predictor
+from jaxprob.models.penalties import coefficient_prior, standardised
+from jaxprob.models.parts import coefficients, column, draw_poisson, linear_predictor
 from jaxprob.parameters.specs import positive
 from jaxprob.priors import CoefficientPrior
 
 
-def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
     """y ~ N(X w + b, sigma**2). The MLE is least squares, with sigma**2 = RSS / n."""
     return Model(
         lambda params, data: logpdf.normal(column(data, "y"), linear_predictor(params, data), params["sigma"]),
@@ -25,24 +26,31 @@ def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool 
         predict=linear_predictor,
         simulate=_draw_normal,
         notes=_unbiased_variance,
-        **coefficient_prior(prior),
+        **coefficient_prior(prior, standardize, lambda params, predictor: jnp.ones_like(predictor)),
     )
 
 
-def ridge(lam: float = 1.0, *, intercept: bool = True) -> Model:
+def ridge(lam: float = 1.0, *, intercept: bool = True, standardize: bool = False) -> Model:
     """Its MAP minimises sum((y - X w - b)**2) + lam * sum(w**2): the prior is w ~ N(0, sigma**2 / lam)."""
+    return _penalised(lambda w, sigma, lam: logpdf.normal(w, 0.0, sigma / jnp.sqrt(lam)), lam, intercept, standardize)
 
-    def log_prior(params: Any) -> Array:
+
+def lasso(lam: float = 1.0, *, intercept: bool = True, standardize: bool = False) -> Model:
+    """Its MAP minimises sum((y - X w - b)**2) + lam * sum(|w|): the prior is Laplace, with scale 2 sigma**2 / lam."""
+    return _penalised(lambda w, sigma, lam: logpdf.laplace(w, 0.0, 2 * sigma**2 / lam), lam, intercept, standardize)
+
+
+def _penalised(density: Callable[[Array, Array, Array], Array], lam: float, intercept: bool, standardize: bool) -> Model:
+    def log_density(w: Array, params: Any) -> Array:
         is_flat = params["lam"] == 0
-        scale = params["sigma"] / jnp.sqrt(jnp.where(is_flat, 1.0, params["lam"]))
-        return jnp.where(is_flat, 0.0, logpdf.normal(params["w"], 0.0, scale))
+        return jnp.where(is_flat, 0.0, density(w, params["sigma"], jnp.where(is_flat, 1.0, params["lam"])))
 
     model = linear_regression(intercept=intercept)
-    return dataclasses.replace(model, log_prior=log_prior, hyper={"lam": positive(init=lam)}, penalised=True)
+    return dataclasses.replace(model, hyper={"lam": positive(init=lam)}, penalised=True, **standardised(log_density, standardize))
 
 
 def logistic_regression(
-    *, prior: CoefficientPrior | None = None, intercept: bool = True, classes: Sequence[Any] | None = None
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False, classes: Sequence[Any] | None = None
 ) -> Model:
     """P(y is the last of two classes) = 1 / (1 + exp(-(X w + b)))."""
     return Model(
@@ -53,12 +61,12 @@ def logistic_regression(
             "y": 1 * random.bernoulli(key, jax.nn.sigmoid(linear_predictor(params, data)))
         },
         classes=Classes("y", classes, count=2),
-        **coefficient_prior(prior),
+        **coefficient_prior(prior, standardize, lambda params, predictor: jax.nn.sigmoid(predictor) * jax.nn.sigmoid(-predictor)),
     )
 
 
 def softmax_regression(
-    *, prior: CoefficientPrior | None = None, intercept: bool = True, classes: Sequence[Any] | None = None
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False, classes: Sequence[Any] | None = None
 ) -> Model:
     """P(y = k) = softmax(X w + b)[k], with `w` of shape (d, C).
 
@@ -70,22 +78,22 @@ def softmax_regression(
         predict=lambda params, data: jax.nn.softmax(linear_predictor(params, data)),
         simulate=lambda key, params, data: {"y": random.categorical(key, linear_predictor(params, data))},
         classes=Classes("y", classes),
-        **coefficient_prior(prior),
+        **coefficient_prior(prior, standardize, _class_covariance),
     )
 
 
-def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
     """y ~ Poisson(exp(X w + b))."""
     return Model(
         lambda params, data: logpdf.poisson_log(column(data, "y"), linear_predictor(params, data)),
         lambda data: coefficients(data, intercept),
         predict=_exponential_mean,
         simulate=lambda key, params, data: {"y": draw_poisson(key, _exponential_mean(params, data))},
-        **coefficient_prior(prior),
+        **coefficient_prior(prior, standardize, lambda params, predictor: jnp.exp(predictor)),
     )
 
 
-def negative_binomial_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True) -> Model:
+def negative_binomial_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
     """Counts with mean m = exp(X w + b) and variance m + m**2 / size. Poisson data give size = inf."""
 
     def log_likelihood(params: Any, data: Any) -> Array:
@@ -96,8 +104,13 @@ def negative_binomial_regression(*, prior: CoefficientPrior | None = None, inter
         lambda data: {**coefficients(data, intercept), "size": positive()},
         predict=_exponential_mean,
         simulate=_draw_negative_binomial,
-        **coefficient_prior(prior),
+        **coefficient_prior(prior, standardize, lambda params, predictor: 1 / (jnp.exp(-predictor) + 1 / params["size"])),
     )
+
+
+def _class_covariance(params: Any, predictor: Array) -> Array:
+    p = jax.nn.softmax(predictor)[:, 1:]
+    return p[:, :, None] * (jnp.eye(p.shape[1]) - p[:, None, :])
 
 
 def _exponential_mean(params: Any, data: Any) -> Array:

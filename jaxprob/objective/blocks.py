@@ -1,5 +1,6 @@
 """The objective that solvers call: kernels summed over blocks of rows."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -58,6 +59,9 @@ class Objective:
             np.empty(0) if name in self.columns else problem.table[name] for name in likelihood.entries
         ]  # fmt: skip
         self._common = place(problem.inputs(likelihood, shared, None, 1 / len(self._spans)))
+        self._smooth_kernels: dict[Any, Any] = {}
+        self._extra_kernels: dict[str, Any] = {}
+        self._spreads: Any = 0.0
         self._resident: dict[range, Inputs] = {}
         self.cut: Cut | None = None
         if axes:
@@ -100,7 +104,51 @@ class Objective:
 
     def product(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a vector, with no Hessian formed."""
-        return self._run("curvature", self.program.curvature_kernel, x, to_working(direction[None]))[2][0]
+        return np.asarray(self.products(x, direction[None])[0])
+
+    def products(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._run("curvature", self.program.curvature_kernel, x, to_working(directions))[2]
+
+    @property
+    def prior_inputs(self) -> Inputs:
+        return self._common._replace(entries=(), constants=())
+
+    def penalty_slope(self, x: np.ndarray) -> np.ndarray:
+        program, arguments = self.program, (to_working(x), self.prior_inputs)
+
+        def slope(point: Any, inputs: Inputs) -> Any:
+            return program.gradient(lambda at: (program.penalty(at, inputs), None), point)[0]
+
+        return np.asarray(self.compile("penalty slope", slope, *arguments)(*arguments), float)
+
+    def compile(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A function of this objective's program, looked up only once."""
+        if name not in self._extra_kernels:
+            self._extra_kernels[name] = runtime.compiled((name, self.program.key), function, *arguments)
+        return self._extra_kernels[name]
+
+    def with_inputs(self, **changes: Any) -> "Objective":
+        """This objective with other values for what all its blocks share. Nothing is placed or compiled again."""
+        other = copy.copy(self)
+        other._common, other._last = self._common._replace(**changes), None
+        other._resident = {span: block._replace(**changes) for span, block in self._resident.items()}
+        vars(other)["_sample"] = None
+        return other
+
+    def hold(self, held: np.ndarray) -> None:
+        """Change the held values in place, as along a path."""
+        vars(self).update(vars(self.with_inputs(held=to_working(held))))
+        self.problem.layout = self.problem.layout.at(self.problem.layout.start, held)
+
+    def smoothed(self, x: np.ndarray, share: float) -> "Objective":
+        """The objective with each kink rounded off, over a share of its argument's spread at `x`."""
+        arguments = to_working(x), self._block(self._spans[0])
+        spreads = np.asarray(self.compile("spreads", self.program.spreads_kernel, *arguments)(*arguments))
+        # The largest so far, since every argument may be heading for its kink.
+        self._spreads = np.maximum(self._spreads, np.where(spreads > 0, spreads, 1.0)) if share < 0.01 else np.where(spreads > 0, spreads, 1.0)
+        other = self.with_inputs(widths=to_working(share * self._spreads))
+        other.cut, other._kernels = None, self._smooth_kernels
+        return other
 
     def influences(self, x: np.ndarray, basis: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Block by block, the rows, and the slope of each one's log-likelihood along each column of `basis`."""
@@ -117,7 +165,8 @@ class Objective:
 
     def value(self, x: np.ndarray) -> float:
         """The loss, by a kernel that is compiled already if that costs little."""
-        return (self.hessian if self.hessian_cost == 1 and self._kernels else self.gradient)(x)[0]
+        has_hessian = self.hessian_cost == 1 and self._kernels and ("gradient",) not in self._kernels
+        return (self.hessian if has_hessian else self.gradient)(x)[0]
 
     def log_posterior(self, x: np.ndarray, value: float) -> float:
         """What the loss `value` at `x` stands for."""

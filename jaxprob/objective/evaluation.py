@@ -19,6 +19,7 @@ from jaxprob.objective import runtime
 from jaxprob.objective.indexing import index_sources, require_indices_in_range
 from jaxprob.objective.problem import constants_of, to_working
 from jaxprob.parameters.structure import Structure
+from jaxprob.tracing.degree import polynomial_degree
 from jaxprob.tracing.trace import Trace, trace, working_dtype
 
 PIECE_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}
@@ -26,35 +27,25 @@ PIECE_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}
 
 def evaluate(function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any) -> Any:
     """`function(params, data)` as NumPy, with the data checked as it is for a fit."""
-    count = count_members(params=dict(enumerate(leaves)), data=data)
-    table = Table(member_of(data, 0))
-    traced = trace(function, what, structure, table)
-    marked = {
-        name: data[name] for name in traced.entries if isinstance(data, Mapping) and isinstance(data[name], Batched)
-    }
-    require_finite(table, traced.entries)
-    require_finite(Table({name: values.entry.values for name, values in marked.items()}), marked)
-    for member in extreme_members(traced, marked):
-        require_indices_in_range(
-            traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves]
-        )
+    traced, entries, count = _prepare(function, what, structure, leaves, data)
 
     def call(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
         return traced.graph.evaluate(traced.known(leaves, entries, constants))
 
-    entries = [marked[name] if name in marked else table[name] for name in traced.entries]
     return traced.tree.unflatten(_run(("call", traced.key), call, traced, list(leaves), entries, count))
 
 
-def linearise(function: Callable[[Any], Any], structure: Structure, leaves: Sequence[Any]) -> tuple[Any, Any]:
-    """`function(params)` as NumPy, and its Jacobian, whose last axis runs over all elements."""
-    traced = trace(
-        lambda params, _: jax.tree.map(lambda v: jnp.asarray(v, float), function(params)), "fn", structure, Table({})
+def linearise(
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any
+) -> tuple[Any, Any, bool]:
+    """As `evaluate`; also the Jacobian, whose last axis runs over all elements, and whether the function is linear."""
+    traced, entries, count = _prepare(
+        lambda *given: jax.tree.map(lambda v: jnp.asarray(v, float), function(*given)), what, structure, leaves, data
     )
 
-    def both(leaves: list[Array], _: list[Array], constants: tuple[Any, ...]) -> list[Array]:
+    def both(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
         def call(point: list[Array]) -> list[Array]:
-            return traced.graph.evaluate(traced.known(point, (), constants))
+            return traced.graph.evaluate(traced.known(point, entries, constants))
 
         values = call(leaves)
         is_tall = sum(value.size for value in values) > structure.size
@@ -63,10 +54,24 @@ def linearise(function: Callable[[Any], Any], structure: Structure, leaves: Sequ
             for value, parts in zip(values, (jax.jacfwd if is_tall else jax.jacrev)(call)(leaves), strict=True)
         ]
 
-    results = _run(
-        ("linearise", traced.key), both, traced, list(leaves), [], count_members(params=dict(enumerate(leaves)))
-    )
-    return traced.tree.unflatten(results[: len(results) // 2]), traced.tree.unflatten(results[len(results) // 2 :])
+    results = _run(("linearise", traced.key), both, traced, list(leaves), entries, count)
+    values, jacobians = (traced.tree.unflatten(half) for half in (results[: len(results) // 2], results[len(results) // 2 :]))
+    return values, jacobians, polynomial_degree(traced.graph, traced.leaves) <= 1
+
+
+def _prepare(
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any
+) -> tuple[Trace, list[Any], int | None]:
+    """The trace, the checked entries that it reads, and the number of members."""
+    count = count_members(params=dict(enumerate(leaves)), data=data)
+    table = Table(member_of(data, 0))
+    traced = trace(function, what, structure, table)
+    marked = {name: value for name, value in (data.items() if isinstance(data, Mapping) else ()) if isinstance(value, Batched) and name in traced.entries}
+    require_finite(table, traced.entries)
+    require_finite(Table({name: values.entry.values for name, values in marked.items()}), marked)
+    for member in extreme_members(traced, marked):
+        require_indices_in_range(traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves])
+    return traced, [marked[name] if name in marked else table[name] for name in traced.entries], count
 
 
 def extreme_members(traced: Trace, marked: Mapping[str, Batched]) -> set[int]:

@@ -32,6 +32,8 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
     lookups = [
         node for node in lookups if not from_data.isdisjoint(_index_slots(node)) and not _clips_on_purpose(graph, node)
     ]
+    varying = graph.downstream(traced.leaves)  # params["w"][3] is a dynamic_slice only if 3 is out of range
+    lookups += [n for n in graph.nodes if n.name == "dynamic_slice" and varying.isdisjoint(n.inputs[1:]) and n not in lookups]
     integers = {slot for slot in from_data if graph.avals[slot].dtype.kind in "iu"}
     loops = [
         node
@@ -149,7 +151,7 @@ def _describe(traced: Trace, table: Table, node: Node, outside: np.ndarray, indi
     if joined and joined.name == "concatenate" and len(joined.inputs) == outside.shape[-1]:
         slots = joined.inputs[at[-1] : at[-1] + 1]
     names = traced.sources(slots)
-    source = name_some(f"data[{name!r}]" for name in names) or "An array that the model captures"
+    source = name_some(f"data[{name!r}]" for name in names) or "The model itself"
     if len(names) == 1 and table[names[0]].shape[:1] == outside.shape[:1] and outside.ndim > 1:
         source += f", in row {table.row_number(names[0], int(at[0]))},"
     return (

@@ -86,6 +86,9 @@ class Minibatches:
         gradient, (value, _) = self.program.gradient(lambda point: (self.value(point, data, step), None), x)
         return value, gradient
 
+    def jumps(self, x: Array, offsets: Array, data: Inputs) -> Array:
+        return self.program.jumps(x, offsets, data)
+
     def compile(self, key: Hashable | None, function: Callable[..., Any], *arguments: Any) -> Any:
         """Compile a function that reads nothing but this loss; with no `key`, one that may read anything."""
         if key is None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -56,13 +58,9 @@ class Problem:
         self.unscanned = list(self.likelihood.entries) if not drop_missing else []
         self.scan(name for name in self.unscanned if self.table[name].size <= LARGEST_SCANNED)
 
-        self.prior, self.identified = None, []
-        if use_prior and (log_prior := model.log_prior) is not None:
-            self.prior = trace(
-                lambda params, _: log_prior(params), "log_prior", self.structure, Table({}, traced=traced)
-            )
-            check_output(self.prior, "log_prior")
-            self.identified = [i for i, slot in enumerate(self.prior.leaves) if slot in self.prior.graph.used]
+        self.prior = self._trace_prior() if use_prior else None
+        leaves = [] if self.prior is None or model.bias_reducing else self.prior.leaves
+        self.identified = [i for i, slot in enumerate(leaves) if self.prior and slot in self.prior.graph.used]
         self.layout = Layout(
             self.structure, {} if init is None else init, {} if fixed is None else fixed, self.identified, traced
         )
@@ -80,7 +78,20 @@ class Problem:
         member.weights, member.extras, member.unscanned = weights, extras, []
         member.n_obs = self.n_obs if weights is None else float(weights.sum())
         member.layout = self.layout.at(start, held)
+        if self.prior is not None and self.model.prior_inputs is not None:
+            member.prior = member._trace_prior()
+            member.program = Program(member.layout, member.likelihood, member.prior)
         return member
+
+    def frozen(self) -> tuple[Model, Any]:
+        """The model with these parameters and classes whatever rows it is given, and the data that count."""
+        model, table = self.model, self.table
+        coding = model.classes and dataclasses.replace(model.classes, values=table.classes.tolist())
+        data = table.source
+        if table.rows is not None:
+            data = {name: data[name] for name in table} | {name: table[name] for name in self.likelihood.entries}
+            data |= {} if coding is None else {coding.entry: table.classes[table[coding.entry]]}
+        return dataclasses.replace(model, params=self.declared, classes=coding), data
 
     def scan(self, names: Iterable[str] | None = None) -> None:
         """Refuse non-finite values in these entries, or in all that are not scanned yet."""
@@ -91,6 +102,14 @@ class Problem:
     @cached_property
     def row_entries(self) -> list[str]:
         return [name for name in self.likelihood.entries if self.table[name].shape[:1] == (self.rows,)]
+
+    @property
+    def rows_key(self) -> dict[str, bytes]:
+        """A digest of the weights, and of some rows of each entry that has one number per row."""
+        vectors = {name: self.table[name] for name in self.row_entries if self.table[name].ndim == 1}
+        vectors["<weights>"] = np.broadcast_to(1.0, self.length) if self.weights is None else self.weights
+        step = max(1, self.length // 512)
+        return {name: hashlib.blake2b(np.asarray(v[::step], float).tobytes()).digest() for name, v in vectors.items()}
 
     def resize(self, rows: int, as_floats: bool = False) -> tuple[Trace, Axes]:
         """The likelihood traced on `rows` rows, and its row axes. Raises DependentRows unless that is safe."""
@@ -152,6 +171,17 @@ class Problem:
     def whole(self) -> Inputs:
         return self.inputs(self.likelihood, (self.table[name] for name in self.likelihood.entries), self.weights)
 
+    def _trace_prior(self) -> Trace | None:
+        if (log_prior := self.model.log_prior) is None:
+            return None
+        more: Mapping[str, Any] = {}
+        if self.model.prior_inputs is not None:
+            self.scan()
+            more = self.model.prior_inputs(self.table, self.weights)
+        traced = trace(lambda params, _: log_prior({**params, **more}), "log_prior", self.structure, Table({}, traced=self.table.traced))
+        check_output(traced, "log_prior")
+        return traced
+
     def _select_rows(self, drop_missing: bool) -> None:
         """Trace the likelihood on the rows that count: those with weight and, if asked, no missing value."""
         if self.weights is None:
@@ -212,6 +242,7 @@ class Problem:
         self.structure = Structure(self.declared, model.hyper or {})
         self.likelihood = trace(model.log_likelihood, "log_likelihood", self.structure, self.table)
         lengths = self._require_rows(self.likelihood.entries)
+        self.table.require_aligned(self.likelihood.entries)
         self.rows = check_output(self.likelihood, "log_likelihood", lengths)
         counts = Counter(lengths.values())
         longest_usual = max(counts, key=lambda length: (length >= (self.rows or 0), counts[length], length), default=0)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.parameters.layout import Layout
-from jaxprob.tracing.graph import Slot
+from jaxprob.tracing.graph import Node, Slot
+from jaxprob.tracing.kinks import find_kinks, rounded, spreads
 from jaxprob.tracing.trace import Trace
 
 _TANGENT_BUDGET = 2**23  # elements in the largest array that one batch of Hessian columns may make
@@ -26,6 +27,7 @@ class Inputs(NamedTuple):
     prior_constants: tuple[Any, ...]
     weights: Any | None
     scalars: Any  # the share of the prior that goes with these rows, and the total weight of all rows
+    widths: Any | None = None  # over which to round off the kinks of the likelihood, then of the prior
 
 
 class Derivatives(NamedTuple):
@@ -48,8 +50,15 @@ class Program:
     @property
     def estimated(self) -> list[Slot]:
         """The slots of the leaves that depend on the coordinates."""
-        places = zip(self.likelihood.leaves, self.layout.places, strict=True)
-        return [slot for slot, place in places if place.held is not None]
+        return self.estimated_in(self.likelihood)
+
+    def estimated_in(self, traced: Trace) -> list[Slot]:
+        return [slot for slot, place in zip(traced.leaves, self.layout.places, strict=True) if place.held is not None]
+
+    @functools.cached_property
+    def kinks(self) -> list[list[Node]]:
+        """Those of the likelihood, and those of the prior."""
+        return [find_kinks(t.graph, self.estimated_in(t)) if t else [] for t in (self.likelihood, self.prior)]
 
     @functools.cached_property
     def largest_value(self) -> int:
@@ -66,15 +75,37 @@ class Program:
         return Program(self.layout, cast(Trace, likelihood), prior)
 
     def known(self, x: Array, inputs: Inputs) -> dict[Slot, Any]:
-        return self.likelihood.known(self.layout.to_leaves(jnp, x, inputs.held), inputs.entries, inputs.constants)
+        known = self.likelihood.known(self.layout.to_leaves(jnp, x, inputs.held), inputs.entries, inputs.constants)
+        if inputs.widths is None:
+            return known
+        return rounded(self.likelihood.graph, self.kinks[0], known, inputs.widths[: len(self.kinks[0])])
 
     def penalty(self, x: Array, inputs: Inputs) -> Array:
         """The part of the loss that no row contributes."""
         total = inputs.scalars[1] * self.layout.gauge(jnp, x)
         if self.prior is not None:
             known = self.prior.known(self.layout.to_leaves(jnp, x, inputs.held), (), inputs.prior_constants)
+            if inputs.widths is not None:
+                known = rounded(self.prior.graph, self.kinks[1], known, inputs.widths[len(self.kinks[0]) :])
             total -= jnp.sum(self.prior.graph.evaluate(known)[0])
         return inputs.scalars[0] * total
+
+    def jumps(self, x: Array, offsets: Array, inputs: Inputs) -> Array:
+        """Half the jump in the penalty's slope between `offsets` and their negatives, where those are not zero."""
+
+        def slope(side: int) -> Array:
+            point = jnp.where(offsets != 0, side * offsets, x)
+            return jnp.asarray(self.gradient(lambda at: (self.penalty(at, inputs), None), point)[0])
+
+        return jnp.where(offsets != 0, (slope(1) - slope(-1)) * jnp.sign(offsets) / (2 * inputs.scalars[0]), 0.0)
+
+    def spreads_kernel(self, x: Array, inputs: Inputs) -> Array:
+        """The typical distance from each kink of its argument."""
+        found = spreads(self.likelihood.graph, self.kinks[0], self.known(x, inputs))
+        if self.prior is not None:
+            known = self.prior.known(self.layout.to_leaves(jnp, x, inputs.held), (), inputs.prior_constants)
+            found += spreads(self.prior.graph, self.kinks[1], known)
+        return pack(*found)
 
     def loss(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
         """The loss, and the log-likelihood within it."""

@@ -39,6 +39,10 @@ class Domain:
     def contains(self, value: np.ndarray) -> bool:
         return bool(((value >= self.low) & (value <= self.high)).all())
 
+    def extent(self, shape: Shape, element: int) -> tuple[float, float]:
+        """The least and the greatest value that one element can take."""
+        return self.low, self.high
+
     def owners(self, shape: Shape) -> np.ndarray:
         """For each element, the index of its coordinate; -1 for an element that is a constant."""
         return np.arange(np.prod(shape, dtype=int)).reshape(shape)
@@ -70,6 +74,9 @@ class Simplex(Domain):
 
     def describe(self) -> str:
         return "non-negative with a sum of 1"
+
+    def extent(self, shape: Shape, element: int) -> tuple[float, float]:
+        return 0.0, 1.0
 
     def default(self, shape: Shape) -> np.ndarray:
         return np.full(shape, 1.0 / shape[0])
@@ -163,6 +170,9 @@ class Covariance(Domain):
 
     def describe(self) -> str:
         return "symmetric and positive semi-definite"
+
+    def extent(self, shape: Shape, element: int) -> tuple[float, float]:
+        return (-1.0, 1.0) if self.diagonal else (-np.inf if element % (shape[0] + 1) else 0.0, np.inf)
 
     def default(self, shape: Shape) -> np.ndarray:
         return np.eye(shape[0])

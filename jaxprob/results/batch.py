@@ -40,10 +40,11 @@ class BatchFit(Fit):
     def __getitem__(self, index: Any) -> Any:
         at = range(len(self))[index] if isinstance(index, int | np.integer) else np.arange(len(self))[index]
         if isinstance(at, int) and at in self.alone:
-            return self.alone[at]
+            return dataclasses.replace(self.alone[at], profiler=self.profiler and self.profiler.member(at))
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(Fit)}
         fields |= {name: fields[name][at] for name in (*_PER_MEMBER, "history")}
         fields["elements"] = jax.tree.map(lambda part: part[at], self.elements)
+        fields["profiler"] = self.profiler and self.profiler.member(at)
         if isinstance(at, int):
             fields |= {name: np.asarray(fields[name]).item() for name in _PER_MEMBER}
             return Fit(**fields | {"history": fields["history"][: fields["steps"]]})
@@ -113,3 +114,26 @@ class BatchFit(Fit):
         }
         columns = {key: values.ravel() for key, values in self._columns(level).items()}
         return pandas.DataFrame(keys | columns | {"status": np.repeat(self.status.astype(object), size)})
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PathFit(BatchFit):
+    """One member for each of the `values` of the hyperparameter `over`."""
+
+    over: str
+    values: np.ndarray
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A dozen of the values, with the fit at each."""
+        rows = [[self.over, "non-zero", "log-likelihood", "log-posterior", ""]]
+        for i in np.unique(np.linspace(0, len(self) - 1, 12).round().astype(int)):
+            counted = np.count_nonzero(self.elements.values[i, self.elements.estimated])
+            measures = (f"{values[i]:.4f}" for values in (self.log_likelihood, self.log_posterior))
+            rows.append([number(self.values[i], 5), str(counted), *measures, "" if self.converged[i] else self.status[i]])
+        heading = f"Path over {self.over}: {len(self):,} values, {self.converged.sum():,} converged"
+        return Summary("\n".join([heading, "", *align(rows), "", textwrap.fill(self.trouble(), 100)]).rstrip())
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        frame = super().to_frame(level)
+        frame.insert(1, "value", np.repeat(self.values, self.structure.size))
+        return frame

@@ -32,12 +32,12 @@ class BootstrapFit(BatchFit):
         """One "percentile" or "bca" interval per element, from all replicates. "wald" gives each replicate's own."""
         return super().confint(level, method, names)
 
-    def _interval_ends(self, level: float, method: str) -> np.ndarray:
+    def _interval_ends(self, level: float, method: str, wanted: Any = None) -> np.ndarray:
         from scipy.special import ndtr, ndtri
 
         require_choice("method", method.lower(), ("percentile", "bca", "wald"))
         if method == "wald":
-            return super()._interval_ends(level, method)
+            return super()._interval_ends(level, method, wanted)
         if method != "percentile" and np.isnan(self.acceleration).all():
             raise InputError('BCa needs independent rows and a regular fit to the data. Use method="percentile".')
         reach, ends = normal_quantile(level) * np.array([-1, 1]), np.full((self.structure.size, 2), np.nan)

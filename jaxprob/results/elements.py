@@ -76,7 +76,8 @@ def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, cov
     unbounded = nothing if outcome.unbounded is None else outcome.unbounded
     # The loss was evaluated a hair inside each bound, or as far out as it could be; the estimate is the bound.
     bound = np.where((x <= box.lower) & (box.floor > -np.inf), box.floor, box.ceiling)
-    values = layout.to_elements(np.where(layout.pinned, layout.start, np.where(at_bound & box.bounded, bound, x)))
+    exact = np.where(nothing if outcome.zero is None else outcome.zero, 0.0, np.where(at_bound & box.bounded, bound, x))
+    values = layout.to_elements(np.where(layout.pinned, layout.start, exact))
     if np.isnan(values).any():  # infinity within a matrix or a simplex
         values = np.where(np.isnan(values), layout.to_elements(x), values)
 
@@ -91,6 +92,8 @@ def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, cov
         if root is not None:  # p = 1 in a simplex, where the others' coordinates are the ones on a bound
             flags[(flags == NONE) & (np.linalg.norm(root, axis=-1) < 1e-30) & _is_coupled(layout)] = AT_BOUND
         flags[unbounded[..., owners] & (owners >= 0)] = UNBOUNDED
+    if outcome.zero is not None:
+        flags[outcome.zero[..., owners] & (owners >= 0)] = ZERO
     if loose is None and unbounded.any() and root is not None:
         loose = layout.push_forward(x, np.eye(layout.size)[:, unbounded])
     return Elements(values.astype(dtype), flags, root if covariance else None, loose)

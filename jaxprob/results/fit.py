@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import NormalDist
@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.errors import InputError, require_choice, suggest
+from jaxprob.data.entries import is_frame
+from jaxprob.errors import InputError, name_some, require_choice, suggest
 from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate, linearise
@@ -55,6 +56,9 @@ class Fit:
     dropped: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     classes: np.ndarray | None = None
     starts: Sequence[Any] | None = None
+    columns: dict[str, list[str]] = field(default_factory=dict)  # of the entries that were frames
+    profiler: Any = None  # refits the model with an element held; it refers to the data
+    rows_key: Any = None  # tells fits to different rows apart
     point: Outcome | None = None  # the solver's own view of a single fit
 
     @property
@@ -102,21 +106,47 @@ class Fit:
     def confint(
         self, level: float = 0.95, method: str = "wald", names: str | Sequence[str] | None = None
     ) -> dict[str, Any]:
-        """Intervals, as arrays with a last axis of (lower, upper). `names` may hold names or element labels."""
-        ends = self._interval_ends(level, method)
-        intervals = self.structure.unflatten(ends, axis=-2)
-        if names is None:
-            return intervals
-        chosen = {}
-        for name in [names] if isinstance(names, str) else names:
-            if name not in intervals and name not in self.structure.labels:
-                raise InputError(f"The fit has no parameter {name!r}. {suggest(name, intervals)}")
-            chosen[name] = intervals[name] if name in intervals else ends[..., self.structure.labels.index(name), :]
-        return chosen
+        """Intervals, as arrays with a last axis of (lower, upper). `names` may hold names or element labels.
 
-    def _interval_ends(self, level: float, method: str) -> np.ndarray:
-        require_choice("method", method, ("wald",))
-        return self.elements.wald(normal_quantile(level))
+        "wald" is the estimate plus or minus a multiple of its standard error. "profile" inverts the likelihood-ratio
+        test, so it also works on a bound, and has an infinite end where the data set no limit.
+        """
+        found = {name: self._find(name) for name in ([names] if isinstance(names, str) else names or self.structure.trees)}
+        ends = self._interval_ends(level, method, np.unique(np.concatenate([np.zeros(0, int), *found.values()])))
+        intervals = self.structure.unflatten(ends, axis=-2)
+        return {name: intervals[name] if name in intervals else ends[..., at.squeeze(), :] for name, at in found.items()}
+
+    def _interval_ends(self, level: float, method: str, wanted: np.ndarray) -> np.ndarray:
+        require_choice("method", method, ("wald", "profile"))
+        if method == "wald":
+            return self.elements.wald(normal_quantile(level))
+        ends = np.full((*self.elements.values.shape, 2), np.nan)
+        ends[..., wanted, :] = self._profiler.intervals(self, wanted, normal_quantile(level))
+        return ends
+
+    def profile(self, name: str, values: Any = None) -> Any:
+        """The profile of one element: a `Profile` with its `values`, and the `log_posterior` with the rest maximised.
+
+        By default the values span the 99.9% interval.
+        """
+        return self._profiler.curve(self, self._find(name), values)
+
+    @property
+    def _profiler(self) -> Any:
+        if self.profiler is None:
+            raise InputError("A profile refits the model, and this result does not have the data. Fit it again.")
+        return self.profiler
+
+    def _find(self, name: str) -> np.ndarray:
+        """The positions of a parameter's elements, or of one element."""
+        at = [np.arange(leaf.elements.start, leaf.elements.stop) for leaf in self.structure.leaves]
+        return np.concatenate([
+            at[i] if element is None else at[i].reshape(self.structure.leaves[i].spec.shape)[element][None]
+            for i, element, _ in self.structure.assign(name, 0, "names")
+        ])  # fmt: skip
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"profiler": None}  # it refers to the data
 
     @property
     def _leaves(self) -> list[Any]:
@@ -125,18 +155,44 @@ class Fit:
     def derive(self, fn: Callable[[Any], Any]) -> tuple[Any, Any]:
         """`fn(params)` and its standard error by the delta method; NaN unless the data determine `fn`."""
         with runtime.precision(self.elements.values.dtype):
-            values, jacobians = linearise(fn, self.structure, self._leaves)
+            values, jacobians, _ = linearise(lambda params, _: fn(params), "fn", self.structure, self._leaves, {})
             return values, jax.tree.map(self._propagate, jacobians)
 
     def _propagate(self, jacobian: np.ndarray) -> np.ndarray:
         return self.elements.propagate(jacobian)
 
-    def predict(self, data: Any) -> Any:
-        """The model's `predict` function at the estimate, as NumPy."""
+    def predict_interval(self, data: Any, level: float = 0.95) -> Any:
+        """Intervals for `predict(data)`, with a last axis of (lower, upper), by the delta method.
+
+        They cover the mean response, not a new observation. Predictions that all lie in (0, 1) get theirs on the logit
+        scale and other positive ones on the log scale, unless they are linear in the parameters.
+        """
+        reach, predict = normal_quantile(level), self._predictor
+        with runtime.precision(self.elements.values.dtype):
+            values, jacobians, is_linear = linearise(predict, "predict", self.structure, self._leaves, self._in_fitted_order(data))
+            errors = jax.tree.map(self._propagate, jacobians)
+            return jax.tree.map(lambda value, error: _band(value, reach * error, is_linear), values, errors)
+
+    @property
+    def _predictor(self) -> Callable[[Any, Any], Any]:
         if self.model.predict is None:
             raise InputError("This model has no predict function. Give it one: Model(..., predict=...).")
+        return self.model.predict
+
+    def predict(self, data: Any) -> Any:
+        """The model's `predict` function at the estimate, as NumPy."""
         with runtime.precision(self.elements.values.dtype):
-            return evaluate(self.model.predict, "predict", self.structure, self._leaves, data)
+            return evaluate(self._predictor, "predict", self.structure, self._leaves, self._in_fitted_order(data))
+
+    def _in_fitted_order(self, data: Any) -> Any:
+        """Frames matched by their column names to those that were fitted."""
+        for name, fitted in self.columns.items():
+            if isinstance(data, Mapping) and is_frame(frame := data.get(name)):
+                given = {str(column): column for column in frame.columns}
+                if absent := [column for column in fitted if column not in given]:
+                    raise InputError(f"data[{name!r}] lacks the fitted column {name_some(map(repr, absent))}.")
+                data = {**data, name: frame[[given[column] for column in fitted]]}
+        return data
 
     def summary(self, level: float = 0.95) -> Summary:
         """A table to read: text that a notebook or a prompt shows without `print`."""
@@ -159,6 +215,15 @@ class Fit:
 
     def __repr__(self) -> str:
         return str(self.summary())
+
+
+def _band(value: np.ndarray, half: np.ndarray, is_linear: bool) -> np.ndarray:
+    value, steps = value[..., None], half[..., None] * np.array([-1, 1])
+    if is_linear or not (value > 0).all():
+        return np.asarray(value + steps)
+    if (value < 1).all():
+        return np.asarray(value / (value + (1 - value) * np.exp(-steps / (value * (1 - value)))))
+    return np.asarray(value * np.exp(steps / value))
 
 
 def normal_quantile(level: float) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxprob.errors import name_some
 from jaxprob.parameters.structure import Structure
-from jaxprob.results.elements import AT_BOUND, NOT_IDENTIFIED, UNBOUNDED, Elements
+from jaxprob.results.elements import AT_BOUND, NOT_IDENTIFIED, UNBOUNDED, ZERO, Elements
 from jaxprob.solvers.dispatch import MAX_DENSE
 from jaxprob.solvers.protocols import Outcome
 
@@ -16,6 +16,11 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
     taken = f"{steps:,} step{'s' * (steps != 1)}"
     near = f", about {outcome.distance:.2g} standard errors from a maximum" if np.isfinite(outcome.distance) else ""
     match outcome.status, outcome.cause:
+        case "converged", "kink":
+            text = (
+                f"Converged in {taken}, at a kink of the objective. Its Hessian says nothing of the uncertainty there, so "
+                "there are no standard errors: use jp.bootstrap."
+            )
         case "converged", _:
             text = f"Converged in {taken}."
         case "non_finite", "diverged":
@@ -36,9 +41,10 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
             )
         case "unbounded", _:
             text = (
-                f"There is no finite maximum: the fit keeps improving as {named(UNBOUNDED)} run"
+                f"There is no finite maximum from this start: the fit keeps improving as {named(UNBOUNDED)} run"
                 f"{'s' * int((elements.flags == UNBOUNDED).sum() == 1)} to infinity or to a bound, as when a predictor "
-                "separates the outcomes. Add a prior that vanishes there and use map_estimate, or simplify the model."
+                "separates the outcomes. Add a prior and use map_estimate (in a regression, jp.priors.Jeffreys() gives "
+                "Firth's estimate), or simplify the model. In a nonlinear model, try init= or starts=."
             )
         case _, "saddle":
             text = f"Stopped after {taken} at a point that is flat but not a maximum. Try other starts, or starts=10."
@@ -51,12 +57,15 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
             )
     if (elements.flags == AT_BOUND).any():
         text += f" On a bound, so with no standard error: {named(AT_BOUND)}."
+    if (count := np.count_nonzero(elements.flags == ZERO)) or outcome.zero is not None:
+        text += f" {count:,} element{'s are' if count != 1 else ' is'} exactly zero."
+        text += " Standard errors are conditional on that selection, and so too small." * (elements.root is not None)
     if (elements.flags == NOT_IDENTIFIED).any():
         text += (
             f" Not identified: {named(NOT_IDENTIFIED)}. The fit barely changes along some combination of these; hold "
             f"one with fixed=, drop a redundant column, or add a prior."
         )
-    if outcome.status == "converged" and len(outcome.x) > MAX_DENSE:
+    if outcome.status == "converged" and len(outcome.x) > MAX_DENSE and outcome.zero is None:
         text += f" Standard errors need a dense Hessian, which is not formed beyond {MAX_DENSE:,} parameters."
     return text
 

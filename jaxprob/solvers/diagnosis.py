@@ -184,7 +184,8 @@ def _is_open(probe: Probe, direction: np.ndarray) -> bool:
 
 
 def _main_part(scaled: np.ndarray) -> np.ndarray:
-    return np.asarray(abs(scaled) > 1e-3 * abs(scaled).max())
+    """Marks the coordinates that move by more than a few of their ordinary standard errors, or by the most."""
+    return np.asarray(abs(scaled) > min(2, abs(scaled).max() / 10))
 
 
 def _unit(columns: np.ndarray) -> np.ndarray:

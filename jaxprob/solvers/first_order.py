@@ -1,6 +1,7 @@
 """Running GD, SGD and optax optimizers: rounds of compiled steps, with a look at the whole loss between them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import settings_for
 from jaxprob.solvers.options import GD, SGD, Optax, StepSize
-from jaxprob.solvers.protocols import Log, Loss, Minibatches
-from jaxprob.solvers.updates import Anchor, Loop, anchored_step, optax_rule, plain_step
+from jaxprob.solvers.protocols import L1, Log, Loss, Minibatches
+from jaxprob.solvers.sparse import face, off_zero
+from jaxprob.solvers.updates import Anchor, Loop, anchored_step, optax_rule, plain_step, proximal_step
 
 _LARGEST_METRIC = 1000  # parameters for which a dense Hessian is worth forming at every round
 _FIRST_ROUND = 16
@@ -38,12 +40,12 @@ def steps_for(solver: GD | SGD | Optax, batches: Minibatches) -> int:
 
 
 def run_first_order(
-    solver: GD | SGD | Optax, loss: Loss, batches: Minibatches, box: Box, start: np.ndarray, seed: int, log: Log
+    solver: GD | SGD | Optax, loss: Loss, batches: Minibatches, box: Box, start: np.ndarray, seed: int, log: Log, l1: L1 | None
 ) -> np.ndarray | None:
     """The point at which the solver stops, or None if its iterates stop being finite."""
     draw = _row_source(solver, batches, seed)
     average = isinstance(solver, SGD) and solver.average
-    if not isinstance(solver, Optax) and solver.step_size is None:
+    if not isinstance(solver, Optax) and solver.step_size is None and l1 is None:
         return _run_anchored(loss, batches, box, start, solver.tol, average, draw, log)
 
     # Each round doubles the steps so far, so a round's mean is that of the later half.
@@ -58,13 +60,17 @@ def run_first_order(
         memory = solver.optimizer.init(batches.to_tree(jnp.asarray(position)))
         memory = jax.tree.map(lambda part: jnp.asarray(part, jnp.result_type(part)), memory)
 
-        def settings(first: int, count: int) -> np.ndarray:
+        def settings(first: int, count: int) -> Any:
             return np.array(batches.total_weight, batches.dtype)
     else:
-        rule, position, memory = plain_step, start, None
+        rule, position, memory = plain_step if l1 is None else proximal_step, start, None
+        step_size, metric = solver.step_size, np.ones(len(start))
+        if step_size is None:
+            step_size, metric = _safe_steps(loss, batches, box, start if l1 is None else off_zero(l1, start))
 
-        def settings(first: int, count: int) -> np.ndarray:
-            return (_rates(solver.step_size, first, count) / batches.total_weight).astype(batches.dtype)
+        def settings(first: int, count: int) -> Any:
+            rates = (_rates(step_size, first, count) / batches.total_weight).astype(batches.dtype)
+            return rates if l1 is None else (rates, metric.astype(batches.dtype), (l1.mask * l1.tiny).astype(batches.dtype))
 
     loop, sample, x = Loop(batches, box, rule, log, draw, log.max_steps), loss.sample() or loss, start
     for end in sorted(set(ends) - {0}):
@@ -74,12 +80,34 @@ def run_first_order(
             return None
         x = box.clip(np, x)
         if solver.tol is not None and log.remaining:
-            value, gradient = loss.gradient(x)
+            within, point = box, x if l1 is None else off_zero(l1, x)
+            value, gradient = loss.gradient(point)
             if not np.isfinite(value):
                 return None
-            if _distance(sample, box, x, gradient, is_free)[0] <= _MARGIN * solver.tol:
+            if l1 is not None:
+                within, point, gradient, _ = face(box, l1, point, gradient)
+            if _distance(sample, within, point, gradient, is_free)[0] <= _MARGIN * solver.tol or _hands_over(solver, l1, log):
                 break
     return x
+
+
+def _safe_steps(loss: Loss, batches: Minibatches, box: Box, x: np.ndarray) -> tuple[StepSize, np.ndarray]:
+    """A step size and a diagonal metric for proximal steps, from the largest curvature at the start."""
+    free = ~box.held
+
+    def product(v: np.ndarray) -> np.ndarray:
+        return np.where(free, loss.product(x, v * free), 0)
+
+    scale, vector = matrix_free.equilibrate(product, len(x)), np.random.default_rng(0).normal(size=len(x))
+    for _ in range(20):  # the power method
+        vector = product(vector / np.linalg.norm(vector) / scale) / scale
+    largest = np.linalg.norm(vector) + (0 if batches.batch_size is None else 3 * len(x) / batches.batch_size)
+    return float(batches.total_weight / largest), np.where(box.bounded, 0.0, scale**-2)
+
+
+def _hands_over(solver: GD | SGD | Optax, l1: L1 | None, log: Log) -> bool:
+    """With no step size given, proximal steps only find the support, and Newton steps on it finish."""
+    return l1 is not None and (isinstance(solver, Optax) or solver.step_size is None) and 4 * log.steps >= min(log.max_steps, 4000)
 
 
 def _is_finite(box: Box, x: np.ndarray) -> bool:
@@ -131,7 +159,7 @@ def _distance(sample: Loss, box: Box, x: np.ndarray, gradient: np.ndarray, curve
         free = ~box.pressed(x, gradient)
         return matrix_free.newton_step(sample, x, gradient, free, 50).decrement, metric
     value, _, hessian = sample.hessian(x)
-    state = newton.begin(HOST, box, settings_for(sample, box, 0.0), x, np.float64(value), gradient, hessian, curved)
+    state = newton.begin(HOST, box, settings_for(sample, box, 0.0)._replace(bounded=True), x, np.float64(value), gradient, hessian, curved)
     _, hessian, own = box.bend(np, x, gradient, state.hessian, box.inside(x))
     own = np.where(own > 0, own, 1.0)
     if not np.isfinite(hessian).all():

@@ -37,9 +37,31 @@ class Minibatches(Protocol):
     def fetch(self, indices: np.ndarray | None) -> Any: ...
     def gradient(self, x: Any, data: Any, step: Any) -> tuple[Any, Any]: ...
     def value(self, x: Any, data: Any, step: Any) -> Any: ...
+    def jumps(self, x: Any, offsets: Any, data: Any) -> Any: ...
     def compile(self, key: Hashable | None, function: Callable[..., Any], *arguments: Any) -> Any: ...
     def to_tree(self, x: Any) -> Any: ...
     def from_tree(self, tree: Any) -> Any: ...
+
+
+class SubsetHessian(Protocol):
+    """The Hessian over the coordinates in `index`. An estimate may reuse earlier work."""
+
+    def cost(self, count: int) -> float: ...
+    def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray: ...
+    def estimate(self, x: np.ndarray, index: np.ndarray) -> np.ndarray: ...
+
+
+class L1(NamedTuple):
+    """The part of a loss that is the sum of weights * |x|. The loss itself includes it."""
+
+    mask: np.ndarray
+    tiny: float  # stands for zero, on one side or the other
+    weights: Callable[[np.ndarray], np.ndarray]  # at a point, since they may depend on a scale
+    hessian: SubsetHessian
+
+
+def tiny_for(eps: float) -> float:
+    return 1e-100 if eps < 1e-10 else 1e-30
 
 
 @dataclass
@@ -87,4 +109,5 @@ class Outcome(NamedTuple):
     at_bound: np.ndarray | None = None
     unbounded: np.ndarray | None = None
     loose: np.ndarray | None = None  # columns span the directions that the loss does not determine
+    zero: np.ndarray | None = None
     cause: str = ""  # a key to the message, where the status alone does not say enough

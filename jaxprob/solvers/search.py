@@ -7,10 +7,11 @@ import numpy as np
 from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import descend, settings_for
-from jaxprob.solvers.diagnosis import Probe, diagnose
+from jaxprob.solvers.diagnosis import Finding, Probe, diagnose
 from jaxprob.solvers.geometry import Geometry, Rebased, measure, restrict
 from jaxprob.solvers.limits import find_collapsed, find_diverging, find_infinite, find_overflowing, snap
 from jaxprob.solvers.protocols import Log, Loss, Outcome
+from jaxprob.solvers.rescue import find_blocked
 from jaxprob.solvers.sampled import descend_from_sample
 from jaxprob.solvers.state import Exit, State, slack
 
@@ -66,6 +67,10 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state:
             return outcome._replace(status="unbounded", unbounded=unbounded, root=root, cause="collapsed")
         elif not is_near and can_go_on and (gained or watchful):
             watchful, retried = False, state.value
+            if (blocked := find_blocked(loss, box, state)).any():
+                # A wall in the way of some coordinates has cut short the steps of all.
+                walled = box.hold(blocked, x)
+                x = descend(loss, walled, settings_for(loss, walled, tol), x, log).x
         elif not is_near and (distance > _NEARLY or state.exit != Exit.STALLED):
             return _unfinished(outcome, geometry, diverging, out_of_steps=not log.remaining)
         else:
@@ -75,7 +80,7 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state:
                 box = box if finding.limit is None else box.hold(finding.limit, x)
             elif finding.better is not None and finding.unbounded is None:
                 return outcome._replace(status="max_steps" if not log.remaining else "stalled", cause="saddle")
-            elif not is_near and finding.unbounded is None:
+            elif not is_near and finding.unbounded is None and not _is_on_ridge(finding, state, tol, loss.eps):
                 return _unfinished(outcome, geometry, diverging, out_of_steps=False)
             else:
                 on_bound, newly = snap(HOST, box, state, loss.eps) if box.bounded.any() else (x, box.bounded)
@@ -94,6 +99,13 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state:
         if state.exit == Exit.NON_FINITE:  # the loss is finite there but its derivatives are not
             return outcome._replace(status="stalled")
     raise AssertionError("the last round always returns")
+
+
+def _is_on_ridge(finding: Finding, state: State, tol: float, eps: float) -> bool:
+    """Whether all that is left of the slope lies along directions that have no curvature to measure it by."""
+    free = finding.root.any(axis=1)
+    firm = np.linalg.norm(state.gradient[free] @ finding.root[free])
+    return finding.loose is not None and bool(firm <= slack(HOST, state, tol, eps))
 
 
 def _polish(loss: Loss, box: Box, state: State, root: np.ndarray, tol: float) -> np.ndarray:

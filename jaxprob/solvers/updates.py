@@ -35,6 +35,19 @@ def plain_step(loss: Minibatches, box: Box | None, x: Array, memory: Any, rates:
     return x if box is None else jnp.where(box.held, box.lower, box.clip(jnp, x)), memory, value
 
 
+def proximal_step(
+    loss: Minibatches, box: Box | None, x: Array, memory: Any, settings: tuple[Array, Array, Array], data: Any, step: Array
+) -> Any:
+    """`plain_step` on the smooth part, then soft thresholding. `offsets` is tiny where there is an L1 weight."""
+    rates, metric, offsets = settings
+    rate = metric * jax.lax.dynamic_index_in_dim(rates, step, keepdims=False, allow_negative_indices=False)
+    point, weights = jnp.where(x == 0, offsets, x), loss.jumps(x, offsets, data)
+    value, gradient = loss.gradient(point, data, step)
+    x = x - rate * (gradient - weights * jnp.sign(point))
+    x = jnp.where(abs(x) <= rate * weights, 0.0, x - rate * weights * jnp.sign(x))
+    return x if box is None else jnp.where(box.held, box.lower, box.clip(jnp, x)), memory, value
+
+
 def anchored_step(
     loss: Minibatches, box: Box | None, z: Array, memory: Any, anchor: Anchor, data: Any, step: Array
 ) -> Any:
@@ -100,7 +113,7 @@ class Loop:
                 rows[:steps] = self.draw(start, steps)
             arguments = *carry, settings(start, self.length), self.loss.fetch(rows), self.box, np.int32(steps)
             if self._executable is None:
-                known = self.rule in (plain_step, anchored_step)
+                known = self.rule in (plain_step, proximal_step, anchored_step)
                 key = (self.rule, self.length, self.log.keep_iterates) if known else None
                 self._executable = self.loss.compile(key, self._steps, *arguments)
             *carry, results = self._executable(*arguments)
@@ -122,7 +135,7 @@ class Loop:
             position, memory, (total, values, points) = carry
             position, memory, value = self.rule(self.loss, box, position, memory, settings, data, step)
             if self.log.keep_iterates:
-                points = put(points, position if self.rule is plain_step else to_point(box, position)[0])
+                points = put(points, position if self.rule in (plain_step, proximal_step) else to_point(box, position)[0])
             return position, memory, (total + position, put(values, value), points)
 
         points = jnp.zeros((self.length * self.log.keep_iterates, len(position)), position.dtype)

@@ -1,4 +1,4 @@
-"""Showing that a likelihood is quadratic in each row's data, as a Gaussian one is."""
+"""Polynomial structure: whether a likelihood is quadratic in its data, and how linear it is in its parameters."""
 
 from collections.abc import Iterable
 from math import inf
@@ -9,6 +9,25 @@ _LINEAR = frozenset(
     """add add_any broadcast_in_dim concatenate copy cumsum expand_dims name neg pad reduce_sum reshape rev slice split
     squeeze stack sub transpose unstack""".split()  # noqa: SIM905
 )
+
+
+def count_linear_forms(graph: Graph, leaves: list[Slot]) -> int:
+    """How many different sets of leaves, combined linearly, go into something that is not linear.
+
+    A generalised linear model has one, or two with a scale.
+    """
+    forms = {slot: frozenset([slot]) for slot in leaves}
+    curved: set[Slot] = set()
+    found: set[frozenset[Slot]] = set()
+    for node in graph.nodes:
+        inputs = [1 if slot in forms else inf if slot in curved else 0 for slot in node.inputs]
+        used = [forms[slot] for slot in node.inputs if slot in forms]
+        if any(inputs) and _degree(graph, node, inputs) == 1:
+            forms.update(dict.fromkeys(node.outputs, frozenset().union(*used)))
+        elif any(inputs):
+            curved.update(node.outputs)
+            found.update(used)
+    return len(found)
 
 
 def polynomial_degree(graph: Graph, variables: Iterable[Slot]) -> float:

@@ -1,16 +1,19 @@
 """A jaxpr as a flat list of operations on numbered values, any part of which can be evaluated."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 Slot = int
 
 _NARROW = frozenset(map(np.dtype, ("float32", "float16")))
+_DENSITIES = os.path.join("jaxprob", "logpdf", "")
 _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
 
 
@@ -21,6 +24,7 @@ class Node(NamedTuple):
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     has_effect: bool = False
+    is_smooth: bool = False  # part of one of jaxprob's densities, whose branches meet smoothly
 
     def inner(self) -> list["Graph"]:
         """The functions that this operation calls: a loop's body, a conditional's branches."""
@@ -105,7 +109,11 @@ class Graph:
         values = {**self.literals, **known}
         for node in nodes:
             arguments = [values[slot] for slot in node.inputs]
-            results = self._bind_widened(node, arguments) if widen else _bind(node, arguments, node.params)
+            bind = self._bind_widened if widen else lambda node, arguments: _bind(node, arguments, node.params)
+            if node.name == "pow" and node.inputs[1] not in self.literals and self.is_float(node.inputs[1]):
+                results = _power(lambda *pair: bind(node, list(pair))[0], *arguments)  # noqa: B023
+            else:
+                results = bind(node, arguments)
             for slot, result in zip(node.outputs, results, strict=True):
                 values.setdefault(slot, result)
         return [values[slot] for slot in (self.outputs if targets is None else targets)]
@@ -133,8 +141,9 @@ class Graph:
                 needed.update([slot for slot in node.inputs if slot not in known] if known else node.inputs)
         return nodes[::-1], needed
 
-    def _inline(self, closed: Any, inputs: Sequence[Slot]) -> list[Slot]:
+    def _inline(self, closed: Any, inputs: Sequence[Slot], is_smooth: bool = False) -> list[Slot]:
         jaxpr = getattr(closed, "jaxpr", closed)
+        is_smooth = is_smooth or _DENSITIES in str(jaxpr.debug_info.func_src_info)
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             slots[var] = self.add_slot(var.aval)
@@ -150,13 +159,19 @@ class Graph:
         for equation in jaxpr.eqns:
             primitive, arguments = equation.primitive, tuple([read(var) for var in equation.invars])
             if primitive.name == "jit":
-                results = self._inline(equation.params["jaxpr"], arguments)
+                results = self._inline(equation.params["jaxpr"], arguments, is_smooth)
             else:
                 results = [self.add_slot(var.aval) for var in equation.outvars]
                 has_effect = bool(equation.effects) and not equation.outvars
-                self.nodes.append(Node(primitive.name, primitive, equation.params, arguments, (*results,), has_effect))
+                self.nodes.append(Node(primitive.name, primitive, equation.params, arguments, (*results,), has_effect, is_smooth))
             slots.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+
+def _power(power: Callable[[Any, Any], Any], base: Any, exponent: Any) -> list[Any]:
+    """0 ** h with zero derivatives, as at the control dose of a Hill curve. JAX's second derivatives there are NaN."""
+    at_zero = base == 0
+    return [jnp.where(at_zero, power(*jax.lax.stop_gradient((base, exponent))), power(jnp.where(at_zero, 1, base), exponent))]
 
 
 def _is_narrow(aval: Any) -> bool:

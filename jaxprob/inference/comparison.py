@@ -1,0 +1,111 @@
+"""Comparing fits to the same rows: likelihood-ratio tests, and a table by AIC and BIC."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.errors import InputError
+from jaxprob.results.elements import AT_BOUND
+from jaxprob.results.fit import Fit
+from jaxprob.results.summary import Summary, align
+
+_SLACK = 1e-6  # by which rounding may put the restricted fit above the full one
+
+
+class LikelihoodRatio(NamedTuple):
+    """Numbers, or arrays for batches. A pair in which either fit failed has NaN."""
+
+    statistic: Any
+    df: Any
+    pvalue: Any
+
+
+def lr_test(restricted: Fit, full: Fit) -> LikelihoodRatio:
+    """Test a model against a larger one that contains it: twice the gain in log-likelihood, against a chi-square.
+
+    Where the restriction puts a parameter on a bound of the full model, as a variance of 0 does, the p-value is
+    conservative. Either fit may be a batch.
+    """
+    from scipy.special import chdtrc
+
+    fits = {"restricted": restricted, "full": full}
+    _require_comparable(fits)
+    for name, fit in fits.items():
+        if fit.cov in ("sandwich", "clustered"):
+            raise InputError(f"The {name} fit has sandwich errors, under which the ratio is no chi-square. Use its p-values.")
+        if np.ndim(fit.status) == 0 and fit.status not in ("converged", "unbounded"):
+            raise InputError(f"The {name} fit did not reach a maximum. {fit.message}")
+    df, gain = np.asarray(full.n_params - restricted.n_params), np.asarray(full.log_likelihood - restricted.log_likelihood)
+    if (df <= 0).all():
+        raise InputError(f"The full fit needs more parameters than the restricted one, but has {abs(df).max()} fewer. Swap them?")
+    if gain.ndim == 0 and gain < -_SLACK:
+        raise InputError("The restricted fit is the better one, so it is not a special case of the full one, or that is a local maximum.")
+    is_valid = (df > 0) & (gain >= -_SLACK)
+    for fit in fits.values():
+        is_valid = is_valid & np.isin(fit.status, ("converged", "unbounded"))
+    statistic = np.where(is_valid, 2 * np.maximum(gain, 0), np.nan)
+    return LikelihoodRatio(statistic[()], df[()], chdtrc(df, statistic)[()])
+
+
+class Comparison(NamedTuple):
+    """Fits in order of their AIC. Each field has one item per fit."""
+
+    names: list[str]
+    n_params: np.ndarray
+    log_likelihood: np.ndarray
+    aic: np.ndarray
+    bic: np.ndarray
+    notes: list[str]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Akaike weights: exp(-AIC / 2), scaled to sum to 1."""
+        odds = np.exp((self.aic[0] - self.aic) / 2)
+        return np.asarray(odds / odds.sum())
+
+    def to_frame(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame({**self._asdict(), "weight": self.weights}).set_index("names")
+
+    def summary(self) -> Summary:
+        rows = [["", "parameters", "log-likelihood", "AIC", "above best", "weight", "BIC", "above best", ""]]
+        for i, name in enumerate(self.names):
+            numbers = self.aic[i], self.aic[i] - self.aic[0], self.weights[i], self.bic[i], self.bic[i] - self.bic.min()
+            rows.append([name, str(self.n_params[i]), *(f"{v:.2f}" for v in (self.log_likelihood[i], *numbers)), self.notes[i]])
+        return Summary("\n".join(align(rows)))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+
+def compare(fits: Mapping[str, Fit] | list[Fit] | None = None, /, **named: Fit) -> Comparison:
+    """A table of maximum-likelihood fits by AIC and BIC: `jp.compare(small=a, large=b)`, or a dict or list of them."""
+    given = {**(fits if isinstance(fits, Mapping) else {f"fit {i}": fit for i, fit in enumerate(fits or [])}), **named}
+    _require_comparable(given)
+    if not given or any(np.ndim(fit.status) for fit in given.values()):
+        raise InputError("compare takes one or more single fits. A batch has its own aic and bic, as arrays.")
+    names = sorted(given, key=lambda name: np.nan_to_num(given[name].aic, nan=np.inf))
+    ordered = [given[name] for name in names]
+    columns = (np.array([getattr(fit, name) for fit in ordered]) for name in ("n_params", "log_likelihood", "aic", "bic"))
+    notes = ["on a bound" * bool((fit.elements.flags == AT_BOUND).any()) if fit.converged else fit.status for fit in ordered]
+    return Comparison([str(name) for name in names], *columns, notes)  # type: ignore[call-arg]
+
+
+def _require_comparable(fits: Mapping[str, Fit]) -> None:
+    for name, fit in fits.items():
+        if not isinstance(fit, Fit):
+            raise InputError(f"{name} must be a Fit, not a {type(fit).__name__}.")
+        if fit.estimator != "MLE" and np.any(fit.log_posterior != fit.log_likelihood):
+            raise InputError(f"{name} is a MAP fit, whose likelihood is not at its maximum. Use mle_estimate, or cross_validate.")
+    for (name, fit), (other_name, other) in zip(list(fits.items())[:-1], list(fits.items())[1:], strict=True):
+        if len({np.shape(fit.status), np.shape(other.status)} - {()}) > 1:
+            raise InputError(f"{name} and {other_name} are batches of different sizes.")
+        digests = [set(one.rows_key.values()) for one in (fit, other)]
+        shared = fit.rows_key.keys() & other.rows_key.keys()
+        # The outcome, under whatever name, is the one entry that two models of it must share.
+        has_outcome = len(digests[0] & digests[1]) > 1 or min(map(len, digests)) == 1
+        differs = any(fit.rows_key[key] != other.rows_key[key] for key in shared & {"y", "<weights>"})
+        if not np.allclose(fit.n_obs, other.n_obs) or not np.array_equal(fit.dropped, other.dropped) or differs or not has_outcome:
+            raise InputError(f"{name} and {other_name} were not fitted to the same rows, so their likelihoods cannot be compared.")

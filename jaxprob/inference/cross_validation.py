@@ -1,0 +1,142 @@
+"""Choosing a hyperparameter by the log-likelihood of held-out rows."""
+
+import dataclasses
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.batched import batched
+from jaxprob.data.checks import to_codes
+from jaxprob.data.table import Table
+from jaxprob.errors import FitWarning, InputError, require_count
+from jaxprob.estimate import run
+from jaxprob.fitting.profiles import Profiler
+from jaxprob.fitting.request import Request
+from jaxprob.inference.paths import Sweep, to_values
+from jaxprob.model import Model
+from jaxprob.objective import runtime
+from jaxprob.objective.evaluation import evaluate
+from jaxprob.objective.problem import Problem
+from jaxprob.progress import Progress
+from jaxprob.results.fit import Fit
+from jaxprob.results.summary import Summary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """Attributes:
+    values: of the hyperparameter.
+    mean: for each, the held-out log-likelihood per row. NaN where some fold's fit did not converge.
+    stderr: of that mean, from its spread over the folds.
+    best: the value with the highest mean.
+    one_se: the most regularised value whose mean is within one standard error of the highest.
+    fit: the MAP on all rows at `best`.
+    scores: the mean of each fold, as (folds, values).
+    folds: each row's fold; -1 for a row that was left out.
+    """
+
+    over: str
+    values: np.ndarray
+    mean: np.ndarray
+    stderr: np.ndarray
+    best: float
+    one_se: float
+    fit: Fit
+    scores: np.ndarray
+    folds: np.ndarray
+
+    def summary(self) -> Summary:
+        lines = [f"Cross-validation of {self.over} over {len(self.values)} values, {len(self.scores)} folds"]
+        for name, value in (("best", self.best), ("one_se", self.one_se)):
+            i = np.argmax(self.values == value)
+            lines.append(f"{name:>6} = {value:.6g}: held-out log-likelihood {self.mean[i]:.5g} per row, std. error {self.stderr[i]:.2g}")
+        if len(self.values) > 2 and self.best in (self.values.min(), self.values.max()):
+            lines.append(textwrap.fill("The best value is at an end of the grid, so one beyond it may be better.", 100))
+        return Summary("\n".join(lines))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+
+def cross_validate(
+    model: Model, data: Any, over: str, values: Any = None, folds: Any = 10, *, progress: bool | str = "auto", **options: Any
+) -> CrossValidation:
+    """Fit a path without each fold in turn, score it on that fold, and refit at the best value.
+
+    `folds` is a count, or each row's fold. Counted folds are seeded, stratified by class for a classifier, and keep
+    clusters whole. `options` are those of `map_estimate`. The prior is the same in each fold, though it has fewer rows.
+    """
+    request = Request("MAP", model, data, **options)
+    is_count = np.ndim(folds) == 0 and not isinstance(folds, str)
+    with runtime.precision(request.dtype):
+        whole = Sweep(request, over)
+        problem = whole.problem
+        problem.require_independent("Cross-validation")
+        values = whole.grid() if values is None else to_values(values)
+        strengths, kept = whole.strengths(values), np.arange(problem.length) if problem.table.rows is None else problem.table.rows
+        ids = _draw_folds(problem, folds, request.seed) if is_count else _given_folds(problem, folds, data, kept)
+        weights = np.ones(problem.length) if problem.weights is None else problem.weights
+        scores, sizes = np.empty((ids.max() + 1, len(values))), np.bincount(ids, weights)
+        frozen, rows = problem.frozen()
+        plain = request.replace(model=frozen, data=rows, sampling_weights=None, cluster=None, cov=None, missing="raise")
+        with Progress(progress, "fits", scores.size) as bar:
+            for fold in range(len(scores)):
+                sweep = Sweep(plain.replace(weights=weights * (ids != fold)), over)
+                fits = sweep.results(values, lambda done, fold=fold: bar.update(fold * len(values) + done))  # type: ignore[misc]
+                scores[fold] = _score(problem, fits, np.flatnonzero(ids == fold), weights) / sizes[fold]
+        mean = sizes @ scores / sizes.sum()
+        stderr = np.sqrt(sizes @ (scores - mean) ** 2 / sizes.sum() / (len(sizes) - 1))
+    if not np.isfinite(mean).any():
+        raise InputError(f"At no value of {over!r} did every fold converge to a finite score. The last fit: {fits[0].message}")
+    best = int(np.nanargmax(mean))
+    one_se = int(np.argmax(np.where(mean >= mean[best] - stderr[best], strengths, -np.inf)))
+    refit = request.replace(fixed={**request.fixed, over: whole.held_at(values[best])})
+    fit = dataclasses.replace(run(refit, False), profiler=Profiler(refit))
+    failed = f"{np.isnan(mean).sum()} of {len(mean)} values have no score, as a fold's fit did not converge there." * bool(np.isnan(mean).any())
+    if trouble := " ".join(filter(None, [failed, fit.trouble()])):
+        warnings.warn(trouble, FitWarning, stacklevel=2)
+    numbered = np.full(len(kept) if problem.table.rows is None else problem.table.source_length, -1)
+    numbered[kept] = ids
+    return CrossValidation(over, values, mean, stderr, float(values[best]), float(values[one_se]), fit, scores, numbered)
+
+
+def _draw_folds(problem: Problem, count: int, seed: int) -> np.ndarray:
+    """Deal the shuffled rows, or clusters, round the folds; rows are first sorted by class."""
+    require_count("folds", count, least=2)
+    units = np.unique(problem.extras["cluster"], return_inverse=True)[1] if "cluster" in problem.extras else None
+    total = problem.length if units is None else int(units.max()) + 1
+    if count > total:
+        raise InputError(f"folds is {count}, but there are only {total} {'rows' if units is None else 'clusters'}.")
+    order = np.random.default_rng(seed).permutation(total)
+    if problem.model.classes is not None and units is None:
+        order = order[np.argsort(problem.table[problem.model.classes.entry][order], kind="stable")]
+    ids = np.empty(total, int)
+    ids[order] = np.arange(total) % count
+    return ids if units is None else ids[units]
+
+
+def _given_folds(problem: Problem, folds: Any, data: Any, kept: np.ndarray) -> np.ndarray:
+    codes = to_codes(folds, "folds", Table(data))[1]
+    length = len(kept) if problem.table.rows is None else problem.table.source_length
+    if len(codes) != length:
+        raise InputError(f"folds has {len(codes)} ids, but there are {length} rows.")
+    ids = np.unique(codes[kept], return_inverse=True)[1]
+    if not ids.any():
+        raise InputError("folds has only one id, but at least two are needed.")
+    return ids
+
+
+def _score(problem: Problem, fits: list[Fit], rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each fit's log-likelihood of these rows."""
+    table, likelihood = problem.table, problem.model.log_likelihood
+    data = {name: table.source[name] for name in table} | {name: table[name] for name in problem.likelihood.entries}
+    data |= {name: table.take(name, rows) for name in problem.row_entries}
+    leaves = [batched(leaf) for leaf in problem.structure.split(np.stack([fit.elements.values for fit in fits]))]
+    found = evaluate(likelihood, "log_likelihood", problem.structure, leaves, data).reshape(len(fits), -1)
+    if found.shape[1] != len(rows) and np.ptp(weights[rows]):
+        raise InputError("With weights, cross-validation needs a log_likelihood that returns one value per row.")
+    totals = found @ weights[rows] if found.shape[1] == len(rows) else found[:, 0] * weights[rows[0]]
+    return np.where([fit.converged for fit in fits], totals, np.nan)

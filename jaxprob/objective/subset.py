@@ -1,0 +1,173 @@
+"""The Hessian over some of the coordinates, for sparse fits. No number of them compiles anything."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.objective import runtime
+from jaxprob.objective.blocks import Objective
+from jaxprob.objective.problem import to_working
+from jaxprob.objective.program import Inputs, Program, pack, weigh
+from jaxprob.solvers.protocols import SubsetHessian
+from jaxprob.tracing.graph import Node
+
+_CHUNK = 32  # Hessian-vector products in one call
+_MOST_OTHERS = 32  # coordinates besides the coefficients
+
+
+def subset_hessian(loss: Objective) -> SubsetHessian:
+    return _ByColumns.attempt(loss) or _ByProducts(loss)
+
+
+class _ByProducts:
+    """For any likelihood: the Hessian times the wanted unit vectors."""
+
+    def __init__(self, loss: Objective) -> None:
+        self.loss = loss
+
+    def cost(self, count: int) -> float:
+        return 1.0 if self.loss.hessian_cost == 1 else 1 + count / 3
+
+    def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
+        if len(x) <= 2 * _CHUNK:
+            return self.loss.hessian(x)[2][np.ix_(index, index)]
+        rows = []
+        for part in np.split(index, range(_CHUNK, len(index), _CHUNK)):
+            directions = np.zeros((_CHUNK, len(x)))
+            directions[np.arange(len(part)), part] = 1
+            rows.append(self.loss.products(x, directions)[: len(part), index])
+        return np.concatenate(rows)
+
+    estimate = exact
+
+
+class _ByColumns:
+    """For coefficients that reach independent rows through `X @ w` alone: X' D X over the wanted columns.
+
+    The products of columns are kept. They stay exact while D changes only by a factor, as in a Gaussian model,
+    and otherwise serve as an estimate.
+    """
+
+    def __init__(self, loss: Objective, design: np.ndarray, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+        self.design, self.span, self.kernel, self.size = design, span, kernel, loss.size
+        self.others = np.r_[: span.start, span.stop : loss.size]
+        self.columns = np.empty((0, len(design)))  # those seen so far, as rows
+        self.position, self.count = np.full(design.shape[1], -1), 0
+        self.weights, self.gram = np.ones(len(design)), np.empty((0, 0))
+        self.is_steady = False
+
+    @classmethod
+    def attempt(cls, loss: Objective) -> "_ByColumns | None":
+        if loss.cut is None or len(loss.cut.predictors) != 1 or loss.axes is None or loss.size <= 2 * _CHUNK:
+            return None
+        (predictor,), traced, layout = loss.cut.predictors, loss.program.likelihood, loss.problem.layout
+        names = [name for name, slot in traced.entries.items() if slot == predictor.design]
+        if not names or predictor.coefficients not in traced.leaves or len(traced.graph.shape(predictor.coefficients)) != 1:
+            return None
+        design, span = loss.columns[names[0]], layout.places[traced.leaves.index(predictor.coefficients)].span
+        readers = [node for node in traced.graph.nodes if not {predictor.coefficients, predictor.design}.isdisjoint(node.inputs)]
+        if len(readers) != 1 or not isinstance(design, np.ndarray) or loss.size - design.shape[1] > _MOST_OTHERS:
+            return None
+        route = cls(loss, design, span, _row_kernel(loss, names[0], span))
+        return route if route._has_diagonal_prior(loss) else None
+
+    def cost(self, count: int) -> float:
+        return 1.0 if self.is_steady else 2 + count**2 / (20 * self.design.shape[1])
+
+    def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return self._assemble(x, index, is_exact=True)
+
+    def estimate(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return self._assemble(x, index, is_exact=not len(self.gram))
+
+    def _assemble(self, x: np.ndarray, index: np.ndarray, is_exact: bool) -> np.ndarray:
+        is_column, w = (index >= self.span.start) & (index < self.span.stop), x[self.span]
+        wanted, active = index[is_column] - self.span.start, np.flatnonzero(abs(w) > 1e-29)
+        self._add_columns(np.union1d(wanted, active))
+        columns, spread = self.columns[: self.count], np.zeros(self.count)
+        spread[self.position[active]] = w[active]
+        by_x, by_row = np.split(self.kernel(x, spread @ columns), [self.size], axis=1)
+
+        factor = by_row[0].sum() / self.weights.sum()
+        self.is_steady = bool(abs(by_row[0] - factor * self.weights).max() <= 1e-13 * abs(by_row[0]).max())
+        if (is_exact and not self.is_steady) or not 0 < factor < np.inf:
+            self.weights, self.gram, factor = by_row[0], np.empty((0, 0)), 1.0
+        self._extend_gram()
+        at, rest = self.position[wanted], np.searchsorted(self.others, index[~is_column])
+        block = factor * self.gram.take(at, axis=0).take(at, axis=1)
+        block[np.diag_indices(len(at))] += by_x[1, index[is_column]]
+        border = by_x[2 + rest][:, index]
+        border[:, is_column] += (by_row[2 + rest] @ columns.T)[:, at]
+        hessian, first = np.empty((len(index), len(index))), int(np.argmax(is_column))
+        hessian[first : first + len(at), first : first + len(at)] = block
+        hessian[~is_column], hessian[:, ~is_column] = border, border.T
+        return hessian
+
+    def _add_columns(self, wanted: np.ndarray) -> None:
+        new = wanted[self.position[wanted] < 0]
+        if self.count + len(new) > len(self.columns):
+            room = min(2 * (self.count + len(new)), len(self.position))
+            self.columns, old = np.empty((room, len(self.design))), self.columns
+            self.columns[: self.count] = old[: self.count]
+        for start in range(0, len(self.design) if len(new) else 0, 1024):  # a transpose in pieces stays in cache
+            self.columns[self.count : self.count + len(new), start : start + 1024] = self.design[start : start + 1024, new].T
+        self.position[new], self.count = self.count + np.arange(len(new)), self.count + len(new)
+
+    def _extend_gram(self) -> None:
+        done, columns = len(self.gram), self.columns[: self.count]
+        if done == 0 and (self.weights >= 0).all():
+            scaled = columns * np.sqrt(self.weights)
+            self.gram = scaled @ scaled.T
+        elif done < self.count:
+            border = (columns[done:] * self.weights) @ columns.T
+            self.gram = np.block([[self.gram, border[:, :done].T], [border]])
+
+    def _has_diagonal_prior(self, loss: Objective) -> bool:
+        layout, random = loss.problem.layout, np.random.default_rng(0)
+        x, directions = layout.start.copy(), np.zeros((2, self.size))
+        x[self.span], directions[0, self.span] = random.uniform(0.5, 1, self.design.shape[1]), 1
+        directions[1, self.span] = random.normal(size=self.design.shape[1])
+        program = loss.program
+
+        def products(x: Array, directions: Array, inputs: Inputs) -> Array:
+            return jnp.asarray(jax.vmap(program.differentiate(lambda p: (program.penalty(p, inputs), None), x).product)(directions))
+
+        arguments = to_working(x), to_working(directions), loss.prior_inputs
+        found = np.asarray(loss.compile("prior products", products, *arguments)(*arguments))
+        return bool(np.allclose(found[1, self.span], (found[0] * directions[1])[self.span], rtol=1e4 * loss.eps, atol=0))
+
+
+def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """(x, X @ w) -> the Hessian in both, times: ones in the rows, ones in w, and each other coordinate."""
+    problem = loss.problem
+    is_matched = loss.columns[design] is not problem.table[design]
+    traced = loss.program.likelihood if is_matched or not loss.is_blocked else problem.likelihood
+    program = Program(problem.layout, traced, problem.prior)
+    dot: Node = next(node for node in traced.graph.nodes if traced.entries[design] in node.inputs)
+    entries = [np.empty(0) if name == design else loss.columns.get(name, problem.table[name]) for name in traced.entries]
+    inputs, size = problem.inputs(traced, entries, loss.weights), loss.size
+    moves = np.zeros((2 + size - (span.stop - span.start), size))
+    moves[1, span] = moves[np.arange(2, len(moves)), np.r_[: span.start, span.stop : size]] = 1
+
+    def kernel(x: Array, predictor: Array, moves: Array, inputs: Inputs) -> Array:
+        def split_loss(point: tuple[Array, Array]) -> tuple[Array, None]:
+            rows = traced.graph.evaluate(program.known(point[0], inputs) | {dot.outputs[0]: point[1]})[0]
+            return program.penalty(point[0], inputs) - weigh(rows, inputs.weights).sum(), None
+
+        product = program.differentiate(split_loss, (x, predictor)).product
+        in_rows = (jnp.arange(len(moves)) == 0).astype(x.dtype)
+        return jax.vmap(lambda move, row: pack(*product((move, row * jnp.ones_like(predictor)))))(moves, in_rows)
+
+    executable: list[Any] = []
+
+    def call(x: np.ndarray, predictor: np.ndarray) -> np.ndarray:
+        arguments = to_working(x), to_working(predictor), to_working(moves), inputs._replace(held=loss.prior_inputs.held)
+        if not executable:
+            executable.append(runtime.compiled(("row curvature", program.key), kernel, *arguments))
+        return np.asarray(executable[0](*arguments), float)
+
+    return call
