@@ -17,7 +17,10 @@ def logistic_data(fits, seed):
 
 def count_data(fits, seed):
     x, predictor, random = simulated.features(200, D, seed, raw=False)
-    return {"X": x, "y": random.negative_binomial(3, 3 / (3 + np.exp(1.5 + predictor / 2)), (int(fits), 200)).astype(float)}
+    return {
+        "X": x,
+        "y": random.negative_binomial(3, 3 / (3 + np.exp(1.5 + predictor / 2)), (int(fits), 200)).astype(float),
+    }
 
 
 def ragged_data(groups, seed):
@@ -51,7 +54,9 @@ def total_loss(member_loss, arrange=lambda data: data):
 
     def loss(data, answers):
         data = arrange(data)
-        members = ({k: v if v.shape == (200, D) else v[i] for k, v in data.items()} for i in range(min(len(answers), 1000)))
+        members = (
+            {k: v if v.shape == (200, D) else v[i] for k, v in data.items()} for i in range(min(len(answers), 1000))
+        )
         return float(sum(member_loss(member, x) for member, x in zip(members, answers, strict=False)))
 
     return loss
@@ -102,7 +107,9 @@ def vmapped_optimistix(member_loss, size, arrange=lambda data: data):
             def loss(x, _=None):
                 return member_loss(member, x, jax.numpy)
 
-            x = optimistix.minimise(loss, optimistix.BFGS(1e-5, 1e-5), jax.numpy.zeros(size), max_steps=500, throw=False).value
+            x = optimistix.minimise(
+                loss, optimistix.BFGS(1e-5, 1e-5), jax.numpy.zeros(size), max_steps=500, throw=False
+            ).value
             return x, jax.numpy.linalg.inv(jax.hessian(loss)(x))
 
         data = placed(data)

@@ -23,7 +23,11 @@ def sparse_data(n, d, family, seed):
     count = min(d, len(x)) // 20
     predictor = x[:, random.permutation(d)[:count]] @ random.standard_normal(count) * 2 / np.sqrt(count)
     chance = {"binomial": expit, "probit": ndtr}.get(family)
-    y = predictor + random.standard_normal(len(x)) if chance is None else 1.0 * (random.random(len(x)) < chance(predictor))
+    y = (
+        predictor + random.standard_normal(len(x))
+        if chance is None
+        else 1.0 * (random.random(len(x)) < chance(predictor))
+    )
     largest = abs(x.T @ (y - y.mean())).max() * (1.6 if family == "probit" else 1)
     return {"X": x, "y": y, "penalties": largest * np.geomspace(1, 1e-2 if d > len(x) else 1e-3, 100)}
 
@@ -43,7 +47,11 @@ def ours(family):
 
         model, over, values = jp.models.lasso(), "lam", 2 * data["penalties"]
         if family != "gaussian":
-            model, over, values = jp.models.logistic_regression(prior=jp.priors.Laplace()), "scale", 1 / data["penalties"]
+            model, over, values = (
+                jp.models.logistic_regression(prior=jp.priors.Laplace()),
+                "scale",
+                1 / data["penalties"],
+            )
         if family == "probit":
             model = jp.Model(
                 lambda p, d: jp.logpdf.normal_logcdf((2 * d["y"] - 1) * (d["X"] @ p["w"] + p["b"])),
@@ -78,7 +86,8 @@ a <- commandArgs(TRUE); n <- as.integer(a[2]); d <- as.integer(a[3])
 read <- function(name, count) readBin(file.path(a[1], name), "double", count)
 x <- matrix(read("X", n * d), n, d, byrow = TRUE); y <- read("y", n); penalties <- read("penalties", 100) / n
 family <- if (a[4] == "probit") binomial("probit") else a[4]
-seconds <- system.time(fit <- glmnet(x, y, family, lambda = penalties, standardize = FALSE, thresh = as.double(a[5])))[[3]]
+thresh <- as.double(a[5])
+seconds <- system.time(fit <- glmnet(x, y, family, lambda = penalties, standardize = FALSE, thresh = thresh))[[3]]
 writeBin(c(seconds, as.vector(rbind(as.matrix(fit$beta), fit$a0))), file.path(a[1], "answer"))
 """
 

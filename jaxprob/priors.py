@@ -22,7 +22,11 @@ class Prior:
         for field in fields(self):
             what = f"{type(self).__name__}'s {field.name}"
             value = to_numbers(getattr(self, field.name), what)
-            if not (value >= 0 if self.may_be_zero else value > 0).all() or not value.size or (np.isinf(value).any() and field.name != "df"):
+            if (
+                not (value >= 0 if self.may_be_zero else value > 0).all()
+                or not value.size
+                or (np.isinf(value).any() and field.name != "df")
+            ):
                 raise InputError(f"{what} must be positive and finite, not {value}.")
 
     @property

@@ -93,6 +93,15 @@ def test_other_bad_indices():
         jp.mle_estimate(model, {**data, "group": [0, 1, 1]}).predict({**data, "group": [5]})
 
 
+def test_a_constant_index_out_of_range():
+    refused(jp.Model(lambda p, d: logpdf.normal(d["y"], p["c"][1] + p["c"][2]), {"c": jp.real(2)}), T8, "index 2")
+
+
+def test_series_in_different_orders():
+    y = pd.Series([1.0, 2.0, 4.0])
+    refused(models.linear_regression(), {"X": y[::-1], "y": y}, "different orders")
+
+
 def test_an_index_that_a_where_discards_is_fine():
     def rows(params, data):
         y, cuts = data["y"], params["cuts"]

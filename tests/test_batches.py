@@ -102,6 +102,13 @@ def test_covariance_matrices():
     equals_single_fits(model, data, fixed={"S[0,1]": batched(np.linspace(-0.2, 0.2, 5))})
 
 
+def test_linear_algebra_on_two_threads_does_not_deadlock():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(400, 60, 20)), random.normal(size=(400, 60))
+    fits = jp.mle_estimate(models.linear_regression(intercept=False), {"X": batched(x), "y": batched(y)})
+    close(fits.params["w"][-1], np.linalg.lstsq(x[-1], y[-1])[0])
+
+
 def test_many_columns():
     data = [logistic_data(150, 20, seed) for seed in range(4)]
     equals_single_fits(logistic(20), {name: batched([part[name] for part in data]) for name in "Xy"})

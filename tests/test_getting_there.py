@@ -168,3 +168,36 @@ def test_starts_find_the_better_maximum():
     assert len(fit.starts) == 20
     again = jp.mle_estimate(model, data, starts=20)
     assert [other.steps for other in again.starts] == [other.steps for other in fit.starts]
+
+
+CURVES = {
+    "growth": (lambda a, b, c, x: a / (1 + jnp.exp(-b * (x - c))), np.arange(1900.0, 2020, 2), (300, 0.05, 1960)),
+    "decay": (lambda a, b, c, x: a * jnp.exp(-b * x) + c, np.arange(60.0, 3601, 60), (500, 1e-3, 20)),
+    "dose": (lambda a, b, c, x: a / (1 + (x / b) ** c), np.repeat([0, 0.1, 1, 3, 10, 30, 100], 3), (100, 7, 1.1)),
+}
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_curves_in_their_own_units_need_no_start(name):
+    function, x, truth = CURVES[name]
+    data = {"x": x, "y": np.asarray(function(*truth, x), float) + np.random.default_rng(0).normal(0, 2, len(x))}
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], function(p["a"], p["b"], p["c"], d["x"]), p["sd"]),
+        {
+            "a": jp.positive(),
+            "b": jp.positive(),
+            "c": jp.positive() if name == "dose" else jp.real(),
+            "sd": jp.positive(),
+        },
+    )
+    expected = jp.mle_estimate(model, data, init=dict(zip("abc", truth, strict=True)))
+    close(flat(jp.mle_estimate(model, data).params), flat(expected.params))
+
+
+def test_a_wall_does_not_hold_back_the_other_parameters():
+    y = 10 + np.random.default_rng(0).exponential(4, 200)
+    shifted = jp.Model(
+        lambda p, d: logpdf.exponential(d["y"] - p["at"], p["rate"]), {"at": jp.real(), "rate": jp.positive()}
+    )
+    with pytest.warns(jp.FitWarning, match="bound that is not declared"):
+        close(flat(jp.mle_estimate(shifted, {"y": y}).params), [y.min(), 1 / (y.mean() - y.min())], 1e-6)

@@ -56,6 +56,14 @@ def test_derive_takes_arrays_and_dicts():
     close(error["quantiles"], sd * np.sqrt([1 / 3, 1]))
 
 
+def test_predict_matches_columns_by_name():
+    frame = pd.DataFrame({"u": [0.0, 1, 2, 4], "v": [1.0, 0, 5, 2]})
+    fit = jp.mle_estimate(models.linear_regression(), {"X": frame, "y": [1.0, 2, 2, 7]})
+    close(fit.predict({"X": frame[["v", "u"]]}), fit.predict({"X": frame.to_numpy()}))
+    with pytest.raises(jp.InputError, match="lacks the fitted column 'v'"):
+        fit.predict({"X": frame[["u"]]})
+
+
 def test_bad_requests():
     fit = jp.mle_estimate(models.logistic_regression(), T8)
     for call, match in (

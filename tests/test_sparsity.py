@@ -48,7 +48,11 @@ def standard(data):
     return {**data, "X": (data["X"] - data["X"].mean(axis=0)) / data["X"].std(axis=0)}
 
 
-DESIGNS = {"prostate": lambda: table("prostate", "lpsa", "train"), "wide": lambda: linear_data(40, 300), "tall": lambda: linear_data(9000, 70)}
+DESIGNS = {
+    "prostate": lambda: table("prostate", "lpsa", "train"),
+    "wide": lambda: linear_data(40, 300),
+    "tall": lambda: linear_data(9000, 70),
+}
 
 
 @pytest.mark.parametrize("name", DESIGNS)
@@ -58,26 +62,46 @@ def test_lasso_and_elastic_net(name, alpha):
     n = len(data["y"])
     same_as(jp.map_estimate(models.lasso(2 * n * alpha), data), linear_model.Lasso(alpha, **TIGHT).fit(*data.values()))
     model = models.linear_regression(prior=priors.ElasticNet(0.7 * n * alpha, 0.3 * n * alpha))
-    same_as(jp.map_estimate(model, data, fixed={"sigma": 1}), linear_model.ElasticNet(alpha, l1_ratio=0.7, **TIGHT).fit(*data.values()))
+    same_as(
+        jp.map_estimate(model, data, fixed={"sigma": 1}),
+        linear_model.ElasticNet(alpha, l1_ratio=0.7, **TIGHT).fit(*data.values()),
+    )
 
 
 @pytest.mark.parametrize("make", [lambda: standard(table("SAheart", "chd")), lambda: logistic_data(50, 100)])
 def test_logistic(make):
     data = make()
     same_as(jp.map_estimate(models.logistic_regression(prior=priors.Laplace(1 / 3)), data), l1_logistic(data, 3))
-    same_as(jp.map_estimate(models.logistic_regression(prior=priors.ElasticNet(3, 1)), data), l1_logistic(data, 4, 0.75))
+    same_as(
+        jp.map_estimate(models.logistic_regression(prior=priors.ElasticNet(3, 1)), data), l1_logistic(data, 4, 0.75)
+    )
 
 
 def test_the_other_rows_of_the_conversion_table():
-    data, lam = linear_data(60, 6), 20.0
+    data, lam = linear_data(60, 6), 2.0
     x, y = data.values()
     close(jp.map_estimate(models.ridge(lam), data).params["w"], linear_model.Ridge(lam).fit(x, y).coef_)
-    for model, options in ((models.lasso, {"alpha": lam / 120, "L1_wt": 1, "cnvrg_tol": 1e-13, "maxiter": 999}), (models.ridge, {"alpha": lam / 60, "L1_wt": 0})):
-        close(jp.map_estimate(model(lam, intercept=False), data).params["w"], sm.OLS(y, x).fit_regularized(**options).params, 1e-6)
+    for model, options in (
+        (models.lasso, {"alpha": lam / 120, "L1_wt": 1, "cnvrg_tol": 1e-13, "maxiter": 999}),
+        (models.ridge, {"alpha": lam / 60, "L1_wt": 0}),
+    ):
+        close(
+            jp.map_estimate(model(lam, intercept=False), data).params["w"],
+            sm.OLS(y, x).fit_regularized(**options).params,
+            1e-6,
+        )
     data = logistic_data(80, 4)
-    close(jp.map_estimate(models.logistic_regression(prior=priors.Normal(0.5)), data).params["w"], l1_logistic(data, 4, 0).coef_[0], 1e-6)
+    close(
+        jp.map_estimate(models.logistic_regression(prior=priors.Normal(0.5)), data).params["w"],
+        l1_logistic(data, 4, 0).coef_[0],
+        1e-6,
+    )
     other = sm.Logit(data["y"], data["X"]).fit_regularized(alpha=2, acc=1e-14, disp=0, maxiter=9999)
-    close(jp.map_estimate(models.logistic_regression(prior=priors.Laplace(0.5), intercept=False), data).params["w"], other.params, 1e-5)
+    close(
+        jp.map_estimate(models.logistic_regression(prior=priors.Laplace(0.5), intercept=False), data).params["w"],
+        other.params,
+        1e-5,
+    )
 
 
 def test_softmax_and_repeated_columns_reach_the_same_objective():
@@ -98,17 +122,28 @@ def test_softmax_and_repeated_columns_reach_the_same_objective():
 
 @pytest.mark.parametrize(
     "log_prior",
-    [lambda p: logpdf.laplace(p["w"], 0, 1), lambda p: -jnp.abs(p["w"]).sum(), lambda p: -jnp.maximum(p["w"], -p["w"]), lambda p: -jnp.linalg.norm(p["w"], 1)],
+    [
+        lambda p: logpdf.laplace(p["w"], 0, 1),
+        lambda p: -jnp.abs(p["w"]).sum(),
+        lambda p: -jnp.maximum(p["w"], -p["w"]),
+        lambda p: -jnp.linalg.norm(p["w"], 1),
+    ],
 )
 def test_soft_thresholding_however_it_is_written(log_prior):
-    fit = jp.map_estimate(jp.Model(lambda p, d: logpdf.normal(d["y"], p["w"]), {"w": jp.real(3)}, log_prior), {"y": [3, 0.5, -2]})
+    fit = jp.map_estimate(
+        jp.Model(lambda p, d: logpdf.normal(d["y"], p["w"]), {"w": jp.real(3)}, log_prior), {"y": [3, 0.5, -2]}
+    )
     close(fit.params["w"], [2, 0, -1], 1e-14)
     assert (fit.params["w"][1], np.isnan(fit.stderr["w"]).tolist()) == (0, [False, True, False])
     assert "conditional on" in fit.summary()
 
 
 def test_weights_bounds_and_held_elements():
-    model = jp.Model(lambda p, d: logpdf.normal(d["y"], p["w"]), {"w": jp.interval(-1, 9, 5)}, lambda p: -np.array([0, 1, 2, 1, 1]) * abs(p["w"]))
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], p["w"]),
+        {"w": jp.interval(-1, 9, 5)},
+        lambda p: -np.array([0, 1, 2, 1, 1]) * abs(p["w"]),
+    )
     fit = jp.map_estimate(model, {"y": [0.1, 3, 1.5, -5, 0]}, fixed={"w[4]": 2})
     close(fit.params["w"], [0.1, 2, 0, -1, 2])
     assert list(fit.flags["w"]) == ["", "", "zero", "at_bound", "fixed"]
@@ -116,7 +151,11 @@ def test_weights_bounds_and_held_elements():
 
 def test_a_separated_sample():
     data = {"X": [[1, 4], [2, 1], [3, 3], [4, 2]], "y": [0, 0, 1, 1]}
-    close(flat(jp.map_estimate(models.logistic_regression(prior=priors.Laplace(2.5)), data).params, "b", "w"), [-5.226119, 2.024222, 0.075293], 1e-6)
+    close(
+        flat(jp.map_estimate(models.logistic_regression(prior=priors.Laplace(2.5)), data).params, "b", "w"),
+        [-5.226119, 2.024222, 0.075293],
+        1e-6,
+    )
 
 
 def cox(params, data):  # rows are sorted by falling time
@@ -130,14 +169,19 @@ def weibull(params, data):
 
 
 @pytest.mark.parametrize("d", [8, 150])
-@pytest.mark.parametrize(("rows", "others"), [(probit(1).log_likelihood, {"b": 0.0}), (weibull, {"b": 0.0, "shape": jp.positive()}), (cox, {})])
+@pytest.mark.parametrize(
+    ("rows", "others"),
+    [(probit(1).log_likelihood, {"b": 0.0}), (weibull, {"b": 0.0, "shape": jp.positive()}), (cox, {})],
+)
 def test_optimality_for_other_likelihoods(rows, others, d):
     x, predictor, random = design(120, d)
     weight = 16 if d < 120 or rows is not weibull else 36  # any less, and a wide Weibull fit runs to an exact one
     time = np.exp(predictor) * random.weibull(1.5, 120)
     order = np.argsort(-time)
     data = {"X": x[order], "time": time[order], "event": 1.0 * (random.random(120) < 0.7), "y": 1.0 * (time[order] > 1)}
-    fit = jp.map_estimate(jp.Model(rows, {"w": jp.real(d), **others}, lambda p: logpdf.laplace(p["w"], 0, 1 / weight)), data)
+    fit = jp.map_estimate(
+        jp.Model(rows, {"w": jp.real(d), **others}, lambda p: logpdf.laplace(p["w"], 0, 1 / weight)), data
+    )
     with jax.enable_x64(True):
         slopes = jax.device_get(jax.grad(lambda params: rows(params, data).sum())(fit.params))
     active = fit.params["w"] != 0
@@ -149,7 +193,12 @@ def test_optimality_for_other_likelihoods(rows, others, d):
 
 @pytest.mark.parametrize(
     ("penalty", "expected"),
-    [(lambda w: jnp.sqrt(w @ w), [2.4, 3.2]), (lambda w: 9 * jnp.sqrt(w @ w), [0, 0]), (lambda w: abs(w[0] - w[1]), [3.5, 3.5]), (lambda w: abs(w[0] - w[1]) + abs(w).sum(), [2.5, 2.5])],
+    [
+        (lambda w: jnp.sqrt(w @ w), [2.4, 3.2]),
+        (lambda w: 9 * jnp.sqrt(w @ w), [0, 0]),
+        (lambda w: abs(w[0] - w[1]), [3.5, 3.5]),
+        (lambda w: abs(w[0] - w[1]) + abs(w).sum(), [2.5, 2.5]),
+    ],
 )
 def test_other_kinks_are_right_or_not_converged(penalty, expected):
     model = jp.Model(lambda p, d: logpdf.normal(d["y"], p["w"]), {"w": jp.real(2)}, lambda p: -penalty(p["w"]))
@@ -163,9 +212,14 @@ def test_other_kinks_are_right_or_not_converged(penalty, expected):
 def test_proximal_steps():
     data = linear_data(50, 6)
     x, y = data.values()
-    model = jp.Model(lambda p, d: logpdf.normal(d["y"], d["X"] @ p["w"]), {"w": jp.real(6)}, lambda p: -30 * abs(p["w"]))
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], d["X"] @ p["w"]), {"w": jp.real(6)}, lambda p: -30 * abs(p["w"])
+    )
     indices = np.random.default_rng(0).integers(0, 50, (40, 5))
-    for solver, batches in ((GD(0.1, tol=None, max_steps=40), [np.arange(50)] * 40), (SGD(0.1, average=False, indices=indices, tol=None), indices)):
+    for solver, batches in (
+        (GD(0.1, tol=None, max_steps=40), [np.arange(50)] * 40),
+        (SGD(0.1, average=False, indices=indices, tol=None), indices),
+    ):
         w = np.zeros(6)
         for rows in batches:
             w = w - 0.1 * x[rows].T @ (x[rows] @ w - y[rows]) / len(rows)
@@ -188,7 +242,9 @@ def test_batches():
 def test_standardize():
     data, weights = logistic_data(90, 4, raw=True), 1 + np.arange(90) % 3
     repeated = {name: np.repeat(values, weights, axis=0) for name, values in data.items()}
-    fit = jp.map_estimate(models.logistic_regression(prior=priors.Laplace(0.2), standardize=True), data, weights=weights)
+    fit = jp.map_estimate(
+        models.logistic_regression(prior=priors.Laplace(0.2), standardize=True), data, weights=weights
+    )
     expected = jp.map_estimate(models.logistic_regression(prior=priors.Laplace(0.2)), standard(repeated))
     close(fit.params["w"] * repeated["X"].std(axis=0), expected.params["w"])
     close(fit.predict(repeated), expected.predict(standard(repeated)))
@@ -252,7 +308,10 @@ def test_cross_validation_by_hand():
             held_out[folds == fold, j] = stats.norm.logpdf(test["y"], fit.predict(test), fit.params["sigma"])
     close(result.mean, held_out.mean(axis=0), 1e-7)
     best = np.argmax(result.mean)
-    assert (result.best, result.one_se) == (values[best], values[np.argmax(result.mean >= result.mean[best] - result.stderr[best])])
+    assert (result.best, result.one_se) == (
+        values[best],
+        values[np.argmax(result.mean >= result.mean[best] - result.stderr[best])],
+    )
     close(result.fit.params["w"], jp.map_estimate(model, data, fixed={"lam": result.best}).params["w"])
 
 
@@ -268,4 +327,9 @@ def test_folds_are_seeded_stratified_and_keep_clusters_whole():
     clustered = jp.cross_validate(model, data, "scale", values, 5, cluster=np.arange(100) // 10)
     assert not np.ptp(clustered.folds.reshape(10, 10), axis=1).any()
     with pytest.raises(jp.InputError, match="rows depend on each other"):
-        jp.cross_validate(jp.Model(cox, logistic(3).params, lambda p: -p["s"] * p["w"] ** 2, {"s": jp.positive()}), {**data, "event": data["y"]}, "s", [1.0])
+        jp.cross_validate(
+            jp.Model(cox, logistic(3).params, lambda p: -p["s"] * p["w"] ** 2, {"s": jp.positive()}),
+            {**data, "event": data["y"]},
+            "s",
+            [1.0],
+        )

@@ -24,7 +24,11 @@ def test_sandwiches_match_statsmodels(n):
     x, predictor, random = design(n, 5)
     data, ids = {"X": x, "y": predictor + random.normal(size=n) * (1 + x[:, 0] ** 2)}, random.integers(0, 25, n)
     other = sm.OLS(data["y"], sm.add_constant(x, prepend=False))
-    close(flat(jp.mle_estimate(models.linear_regression(), data, cov="sandwich").stderr, "w", "b") / other.fit(cov_type="HC0").bse, 1)
+    close(
+        flat(jp.mle_estimate(models.linear_regression(), data, cov="sandwich").stderr, "w", "b")
+        / other.fit(cov_type="HC0").bse,
+        1,
+    )
     expected = other.fit(cov_type="cluster", cov_kwds={"groups": ids, "use_correction": False}).bse * np.sqrt(25 / 24)
     close(flat(jp.mle_estimate(models.linear_regression(), data, cluster=ids).stderr, "w", "b") / expected, 1)
 
@@ -59,21 +63,37 @@ def test_a_partial_likelihood_has_dependent_rows(options):
 
 
 def test_budworms():
-    data = {"dose": np.tile(np.arange(6), 2), "sex": np.repeat([0, 1], 6), "y": [1, 4, 9, 13, 18, 20, 0, 2, 6, 10, 12, 16]}
-    model = jp.Model(lambda p, d: logpdf.binomial_logit(d["y"], 20, p["b"][d["sex"]] + p["slope"] * d["dose"]), {"b": jp.real(2), "slope": 0.0})
+    data = {
+        "dose": np.tile(np.arange(6), 2),
+        "sex": np.repeat([0, 1], 6),
+        "y": [1, 4, 9, 13, 18, 20, 0, 2, 6, 10, 12, 16],
+    }
+    model = jp.Model(
+        lambda p, d: logpdf.binomial_logit(d["y"], 20, p["b"][d["sex"]] + p["slope"] * d["dose"]),
+        {"b": jp.real(2), "slope": 0.0},
+    )
     fit = jp.mle_estimate(model, data)
     close(fit.confint()["slope"], [0.8073068, 1.321121], 1e-5)
     ends = fit.confint(method="profile", names=["slope"])["slope"]
     close(ends, [0.8228545, 1.3390388], 2e-5)  # R interpolates its profile
-    close([fit.log_likelihood - jp.mle_estimate(model, data, fixed={"slope": end}).log_likelihood for end in ends], CUTOFF, 1e-7)
+    close(
+        [fit.log_likelihood - jp.mle_estimate(model, data, fixed={"slope": end}).log_likelihood for end in ends],
+        CUTOFF,
+        1e-7,
+    )
     close(fit.profile("slope", ends).deviance, 2 * CUTOFF, 1e-7)
     assert fit.profile("b[0]").deviance.max() > 10
 
 
 def test_profiles_on_bounds_and_at_infinity():
-    close(jp.mle_estimate(models.bernoulli(), {"y": [0] * 10}).confint(method="profile")["p"], [0, 1 - np.exp(-CUTOFF / 10)])
+    close(
+        jp.mle_estimate(models.bernoulli(), {"y": [0] * 10}).confint(method="profile")["p"],
+        [0, 1 - np.exp(-CUTOFF / 10)],
+    )
     y = np.array([2, 3, 2, 3, 2, 3])
-    low, high = jp.mle_estimate(models.negative_binomial_regression(), {"X": np.empty((6, 0)), "y": y}).confint(method="profile")["size"]
+    low, high = jp.mle_estimate(models.negative_binomial_regression(), {"X": np.empty((6, 0)), "y": y}).confint(
+        method="profile"
+    )["size"]
     assert high == np.inf
     close(stats.poisson.logpmf(y, 2.5).sum() - stats.nbinom.logpmf(y, low, low / (low + 2.5)).sum(), CUTOFF, 1e-7)
     data = {"X": np.repeat([0.0, 1], 10)[:, None], "y": np.r_[np.arange(10) % 2, np.ones(10)]}
@@ -91,7 +111,9 @@ def binomial_interval(y, n):
     def excess(p):
         return stats.binom.logpmf(y, n, y / n) - stats.binom.logpmf(y, n, p) - CUTOFF
 
-    return optimize.brentq(excess, 1e-9, y / n, xtol=1e-14) if y else 0, optimize.brentq(excess, y / n, 1 - 1e-9, xtol=1e-14)
+    return optimize.brentq(excess, 1e-9, y / n, xtol=1e-14) if y else 0, optimize.brentq(
+        excess, y / n, 1 - 1e-9, xtol=1e-14
+    )
 
 
 def test_profiles_of_a_simplex_and_of_a_batch():
@@ -121,7 +143,10 @@ def test_likelihood_ratios_and_the_table():
     assert "BIC" in repr(comparison)
     for restricted, match in (
         (full, "more parameters"),
-        (jp.mle_estimate(logistic(3), {name: values[1:] for name, values in data.items()}, fixed={"b": 0}), "same rows"),
+        (
+            jp.mle_estimate(logistic(3), {name: values[1:] for name, values in data.items()}, fixed={"b": 0}),
+            "same rows",
+        ),
         (jp.mle_estimate(logistic(3), {**data, "y": data["y"][::-1]}, fixed={"b": 0}), "same rows"),
         (jp.map_estimate(models.logistic_regression(prior=priors.Normal()), data, fixed={"b": 0}), "MAP"),
     ):
@@ -135,7 +160,10 @@ def test_likelihood_ratios_of_batches_are_chi_square():
     close(test.statistic, 30 * np.asarray(data["y"]).mean(axis=1) ** 2)
 
 
-@pytest.mark.parametrize(("model", "family"), [(models.logistic_regression(), sm.families.Binomial()), (models.poisson_regression(), sm.families.Poisson())])
+@pytest.mark.parametrize(
+    ("model", "family"),
+    [(models.logistic_regression(), sm.families.Binomial()), (models.poisson_regression(), sm.families.Poisson())],
+)
 def test_intervals_for_predictions(model, family):
     data = logistic_data(80, 2)
     data["y"] *= 1 if model.classes else 3
@@ -150,7 +178,9 @@ def test_firth():
     close(flat(fit.params), [np.log(21), 0])
     fit = jp.map_estimate(models.poisson_regression(prior=priors.Jeffreys()), {"X": [0, 0, 1], "y": [2, 3, 0]})
     close(np.exp(np.cumsum(flat(fit.params, "b", "w"))), [5.5 / 2, 0.5])
-    fit = jp.map_estimate(models.softmax_regression(prior=priors.Jeffreys()), {"X": [0, 0, 0, 1, 1], "y": [0, 1, 2, 0, 0]})
+    fit = jp.map_estimate(
+        models.softmax_regression(prior=priors.Jeffreys()), {"X": [0, 0, 0, 1, 1], "y": [0, 1, 2, 0, 0]}
+    )
     close(fit.predict({"X": [1]})[0], np.array([2.5, 0.5, 0.5]) / 3.5)
     entry, table = published("endometrial_firth")
     fit = jp.map_estimate(jeffreys, {"X": table[["NV", "PI", "EH"]], "y": table["HG"]})
@@ -166,7 +196,9 @@ def check_loss(residual, tau):
 def by_linear_programme(x, y, tau):
     n, d = x.shape
     costs = np.r_[np.zeros(d), np.full(n, tau), np.full(n, 1 - tau)]
-    return optimize.linprog(costs, A_eq=np.hstack([x, np.eye(n), -np.eye(n)]), b_eq=y, bounds=[(None, None)] * d + [(0, None)] * 2 * n).fun
+    return optimize.linprog(
+        costs, A_eq=np.hstack([x, np.eye(n), -np.eye(n)]), b_eq=y, bounds=[(None, None)] * d + [(0, None)] * 2 * n
+    ).fun
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1e3])

@@ -55,6 +55,17 @@ def to_codes(ids: Any, what: str, table: Table, allow_missing: bool = False) -> 
         raise InputError(f'{what} is missing in row {np.argmax(absent)}. Fill it in, or pass missing="drop".')
     if values.dtype == object:
         raise InputError(f"{what} mixes ids of different types. Make them all text or all numbers.")
+    if (
+        values.dtype.kind == "i"
+        and values.size
+        and not absent.any()
+        and int(values.max()) - int(values.min()) < len(values)
+    ):
+        offsets = values.astype(np.intp, copy=False) - int(values.min())
+        is_present = np.bincount(offsets) > 0  # small integers need no sort
+        return (np.flatnonzero(is_present) + int(values.min())).astype(values.dtype), (np.cumsum(is_present) - 1)[
+            offsets
+        ]
     codes = np.full(len(values), -1)
     names, codes[~absent] = np.unique(values[~absent], return_inverse=True)
     return names, codes

@@ -54,7 +54,9 @@ class Table(Mapping[str, Any]):
         return [str(column) for column in self.source[name].columns] if is_frame(self.source[name]) else None
 
     def frame_columns(self, names: Iterable[str]) -> dict[str, list[str]]:
-        return {name: columns for name in names if isinstance(self.source, Mapping) and (columns := self.column_names(name))}
+        return {
+            name: columns for name in names if isinstance(self.source, Mapping) and (columns := self.column_names(name))
+        }
 
     def is_setting(self, name: str) -> bool:
         """Whether an entry is a Python value, such as a number of groups, that functions see as it is."""

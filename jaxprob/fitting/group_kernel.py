@@ -27,6 +27,8 @@ MOST_STEPS = 100  # in the compiled loop; a member that needs more goes on alone
 # Elements in a group's largest array: in cache on a CPU, and enough to fill the cores of an accelerator.
 GROUP_ELEMENTS = {"cpu": 2**17, "accelerator": 2**27}
 LARGEST_GROUP = {"cpu": 128, "accelerator": 2**17}
+_FEW_PARAMETERS = 8  # up to which tangents through one predictor are faster than X'DX
+_SHORT_GRAPH = 64  # operations; with so few, the solver is most of what is compiled
 _DIGITS = 0.6  # the share of them that conditioning may cost a Hessian, before the host measures it better
 
 
@@ -37,7 +39,7 @@ def hessian_kernel(problem: Problem) -> tuple[Callable[[Array, Inputs], Array], 
         try:
             _, axes = problem.resize(problem.rows)
             cut = find_cut(problem.likelihood.graph, axes, program.estimated)
-            if cut.predictors and 2 * cut.width < size:
+            if cut.predictors and 2 * cut.width < size and (cut.width > 1 or size > _FEW_PARAMETERS):
                 return functools.partial(predictor_kernel, program, cut, axes), program.largest_value * max(
                     cut.width, size // 2
                 )
@@ -103,8 +105,11 @@ class GroupKernel:
         arguments = varying, self._shared, to_working(np.stack(self.box)), self._limits, *more
         if name not in self._executables:
             slots = tuple(problem.likelihood.entries[name] for name in self._varying)
+            effort = "lean" if len(problem.likelihood.graph.nodes) <= _SHORT_GRAPH else "full"
             key = "group", name, problem.program.key, slots, self._is_bounded
-            self._executables[name] = runtime.compiled((key, self.layout.pinned.tobytes()), function, *arguments)
+            self._executables[name] = runtime.compiled(
+                (key, self.layout.pinned.tobytes()), function, *arguments, effort=effort
+            )
         return np.asarray(self._executables[name](*arguments), np.float64) if run else None, piece
 
     def _inputs(self, varying: Any, shared: Inputs) -> Inputs:

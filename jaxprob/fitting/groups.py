@@ -29,7 +29,8 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
     whole = request.problem({"by": codes})
     whole.scan()
     check_indices(whole)
-    present, sizes = np.unique(whole.extras["by"], return_counts=True)
+    counts = np.bincount(whole.extras["by"])
+    present, sizes = np.flatnonzero(counts), counts[counts > 0]
     order, firsts = np.argsort(whole.extras["by"], kind="stable"), np.cumsum(sizes) - sizes
     by_row = [name for name in whole.likelihood.entries if whole.table[name].shape[:1] == (whole.length,)]
     is_padded = _may_pad(whole, request)

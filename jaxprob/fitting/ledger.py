@@ -102,12 +102,14 @@ class Ledger:
         shape = len(self.x), layout.structure.size
         elements = Elements(
             np.empty(shape, self.problem.dtype),
-            np.empty(shape, np.int8),
+            np.zeros(shape, np.int8),
             np.empty((*shape, layout.size)) if has_root else None,
             None,
         )
         step = max(1, _CHUNK_ELEMENTS // max(shape[1] * layout.size, 1))
         for rows in (slice(start, start + step) for start in range(0, len(self.x), step)):
+            if not self.is_settled[rows].any():
+                continue
             outcome = Outcome(
                 self.x[rows], 0.0, "converged", 0.0, self.root[rows] if has_root else None, self.on_bound[rows]
             )

@@ -60,7 +60,8 @@ class Profiler:
                 ends = np.array([slicer.end(element, side, 3.3) for side in (-1, 1)])
                 known = [value for value in (*ends, estimate) if np.isfinite(value)] or [0.0]
                 width = max(np.ptp(known), 1.0)
-                values = np.linspace(*np.where(np.isfinite(ends), ends, [min(known) - width, max(known) + width]), 41)
+                low, high = np.where(np.isfinite(ends), ends, [min(known) - width, max(known) + width])
+                values = np.linspace(low, high, 41)
             values = np.asarray(values, float).ravel()
             drops = np.empty(len(values))
             for side in (values < estimate, values >= estimate):  # outwards, so that each start is near
@@ -72,13 +73,17 @@ class Profiler:
     def _slicers(self, fit: Any) -> Iterator["_Slicer"]:
         request = self.request
         if fit.cov in ("sandwich", "clustered"):
-            raise InputError("A profile trusts the likelihood, which a sandwich does not. Use Wald intervals or jp.bootstrap.")
+            raise InputError(
+                "A profile trusts the likelihood, which a sandwich does not. Use Wald intervals or jp.bootstrap."
+            )
         if fit.elements.values.ndim == 1 and self.members is None:
             yield _Slicer(request.problem(), request, fit)
             return
         _, cohorts, _, layout = open_batch(request)
         fits = [fit] if fit.elements.values.ndim == 1 else fit
-        for member, one in zip(np.arange(len(fits)) if self.members is None else np.atleast_1d(self.members), fits, strict=True):
+        for member, one in zip(
+            np.arange(len(fits)) if self.members is None else np.atleast_1d(self.members), fits, strict=True
+        ):
             problem = next(cohort for cohort in cohorts if member in cohort.members).member(int(member), layout)
             yield _Slicer(problem, request.replace(fixed=member_of(request.fixed, int(member))), one)
 
@@ -93,9 +98,15 @@ class _Slicer:
         self.is_usable = fit.status in ("converged", "unbounded")
         if self.is_usable:
             found = Layout(problem.structure, fit.params, {}, range(len(problem.structure.leaves)))
-            self.x = fit.point.x if fit.point else np.where(layout.pinned, self.x, self.box.clip(np, _coordinates(layout, found)))
+            self.x = (
+                fit.point.x
+                if fit.point
+                else np.where(layout.pinned, self.x, self.box.clip(np, _coordinates(layout, found)))
+            )
             self.best = self.loss.value(self.x)
-            if not abs(self.loss.log_posterior(self.x, self.best) - fit.log_posterior) <= 1e-4 + 1e3 * self.loss.eps * abs(self.best):
+            if not abs(
+                self.loss.log_posterior(self.x, self.best) - fit.log_posterior
+            ) <= 1e-4 + 1e3 * self.loss.eps * abs(self.best):
                 raise InputError("The data or the model have changed since this fit. Fit it again, then profile it.")
         self.is_plain = not any(problem.program.kinks)
 
@@ -129,15 +140,26 @@ class _Slicer:
                 inside, start = trial, x
             else:
                 outside = trial
-            if abs(outside - inside) <= _ACCURACY * min(stride, abs(inside) + abs(outside)) or abs(root - reach) < _ACCURACY:
+            if (
+                abs(outside - inside) <= _ACCURACY * min(stride, abs(inside) + abs(outside))
+                or abs(root - reach) < _ACCURACY
+            ):
                 return float(trial)
             far = inside + 4 * (inside - estimate) if np.isnan(outside) and np.isfinite(estimate) else outside
-            trial = trial + step if side * (trial + step - inside) > 0 > side * (trial + step - far) else far if np.isnan(outside) else _between(inside, outside)
+            trial = (
+                trial + step
+                if side * (trial + step - inside) > 0 > side * (trial + step - far)
+                else far
+                if np.isnan(outside)
+                else _between(inside, outside)
+            )
             trial = inside / 1e3 if np.isnan(trial) else trial
         return np.nan
 
-    def drop(self, element: int, value: float, guess: np.ndarray, fallback: np.ndarray | None = None) -> tuple[float, float, np.ndarray]:
-        """The loss above its least with the element at `value`; the slope of that in `value`, if known; and the point."""
+    def drop(
+        self, element: int, value: float, guess: np.ndarray, fallback: np.ndarray | None = None
+    ) -> tuple[float, float, np.ndarray]:
+        """The loss above its least with the element at `value`; its slope in `value`, if known; and the point."""
         layout = self.problem.layout
         leaf = next(leaf for leaf in layout.structure.leaves if leaf.elements.start <= element < leaf.elements.stop)
         if not leaf.spec.domain.elementwise:
@@ -159,14 +181,20 @@ class _Slicer:
                 start = x
             outcome = Strategy(loss, box, self.request, lambda *_: None).run(start).outcome
             if np.isfinite(outcome.value):
-                return outcome.value - self.best, loss.gradient(outcome.x)[1][at] if self.is_plain else np.nan, outcome.x
+                return (
+                    outcome.value - self.best,
+                    loss.gradient(outcome.x)[1][at] if self.is_plain else np.nan,
+                    outcome.x,
+                )
         return np.inf, np.nan, self.x
 
     def _drop_coupled(self, element: int, value: float) -> tuple[float, float, np.ndarray]:
         """An element of a simplex, an ordered vector or a matrix is held in coordinates of another layout."""
         problem, label = self.problem, self.problem.structure.labels[element]
         try:
-            layout = Layout(problem.structure, self.fit.params, {**self.request.fixed, label: value}, problem.identified)
+            layout = Layout(
+                problem.structure, self.fit.params, {**self.request.fixed, label: value}, problem.identified
+            )
         except InputError:
             return np.inf, np.nan, self.x
         other = problem.for_member({}, problem.weights, problem.extras, layout.start, layout.held)
@@ -177,7 +205,9 @@ class _Slicer:
         return (outcome.value - self.best if np.isfinite(outcome.value) else np.inf), np.nan, self.x
 
     def _limit(self, element: int, side: int) -> float:
-        leaf = next(leaf for leaf in self.problem.structure.leaves if leaf.elements.start <= element < leaf.elements.stop)
+        leaf = next(
+            leaf for leaf in self.problem.structure.leaves if leaf.elements.start <= element < leaf.elements.stop
+        )
         return leaf.spec.domain.extent(leaf.spec.shape, element - leaf.elements.start)[side > 0]
 
     def _tangent(self, element: int) -> np.ndarray | None:
@@ -192,12 +222,18 @@ class _Slicer:
 def _coordinates(layout: Layout, found: Layout) -> np.ndarray:
     """A layout's coordinates for the values that another, which holds less, starts at."""
     values = found.to_leaves(np, found.start, found.held)
-    parts = [place.leaf.spec.domain.to_coordinates(value, place.held) for place, value in zip(layout.places, values, strict=True) if place.held is not None]
+    parts = [
+        place.leaf.spec.domain.to_coordinates(value, place.held)
+        for place, value in zip(layout.places, values, strict=True)
+        if place.held is not None
+    ]
     return np.concatenate([np.empty(0), *parts])
 
 
 def _between(a: float, b: float) -> float:
     """The middle, on a log scale if the two are of very different sizes."""
     if a * b >= 0 and max(abs(a), abs(b)) > 1e3 * min(abs(a), abs(b)):
-        return float(np.sign(a + b) * np.sqrt(max(abs(a), abs(b)) * max(min(abs(a), abs(b)), 1e-6 * max(abs(a), abs(b)))))
+        return float(
+            np.sign(a + b) * np.sqrt(max(abs(a), abs(b)) * max(min(abs(a), abs(b)), 1e-6 * max(abs(a), abs(b))))
+        )
     return (a + b) / 2

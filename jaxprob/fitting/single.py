@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +14,6 @@ from jaxprob.objective import runtime
 from jaxprob.objective.blame import explain_start
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.indexing import require_indices_in_range
-from jaxprob.objective.minibatches import Minibatches
 from jaxprob.objective.plan import plan_objective
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Program
@@ -25,7 +22,7 @@ from jaxprob.results.fit import Fit
 from jaxprob.results.messages import describe, describe_starts
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.dispatch import Result, resume
-from jaxprob.solvers.protocols import Log, Outcome, Resume
+from jaxprob.solvers.protocols import Resume
 from jaxprob.solvers.starts import find_finite, scatter
 
 
@@ -65,7 +62,10 @@ def fit_problem(
                 start, first = nearby, strategy.run(nearby)
         results = [strategy.improve(start, first)]
         if request.starts > 1:
-            near, far = scatter(loss, box, start, first.outcome.x, request.seed), strategy.guesses(start, chosen_too=True)
+            near, far = (
+                scatter(loss, box, start, first.outcome.x, request.seed),
+                strategy.guesses(start, chosen_too=True),
+            )
             results += [strategy.run(next(far if far and i % 3 == 2 else near)) for i in range(request.starts - 1)]
         fits = [to_fit(loss, box, request, result, fault) for result in results]
     if len(fits) == 1:

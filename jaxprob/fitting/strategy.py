@@ -43,8 +43,9 @@ class Strategy:
         outcome = round_kinks(self.loss.smoothed, self.box, result.outcome.x, log)
         outcome = outcome._replace(value=self.loss.value(outcome.x))
         # The kinks may only have been on the way.
-        plain = search(self.loss, self.box, outcome.x, 1e-9, Log(min(10, log.remaining)))
-        is_plain = plain.status == "unbounded" or self._is_smooth(plain)
+        has_worked = outcome.status == "converged"
+        plain = search(self.loss, self.box, outcome.x, 1e-9, Log(min(10, log.remaining)) if has_worked else log)
+        is_plain = not has_worked or plain.status == "unbounded" or self._is_smooth(plain)
         return Result(plain if is_plain else outcome, log, "Newton")
 
     def improve(self, start: np.ndarray, result: Result) -> Result:
@@ -76,7 +77,11 @@ class Strategy:
         entries = [problem.table[name] for name in problem.likelihood.entries if np.size(problem.table[name]) > 1]
         thinned = [np.asarray(values[:: max(1, len(values) // 1000)], float) for values in entries]
         columns = [column for values in thinned for column in values.reshape(len(values), -1).T[:20]]
-        return guesses(self.loss.sample() or self.loss, box, start, groups, columns, self.request.seed) if columns else None
+        return (
+            guesses(self.loss.sample() or self.loss, box, start, groups, columns, self.request.seed)
+            if columns
+            else None
+        )
 
     def solve(self, start: np.ndarray, solver: Solver | None) -> Result:
         return solve(

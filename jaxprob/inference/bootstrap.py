@@ -77,9 +77,7 @@ def bootstrap(
     fields.update(model=model, dropped=original.dropped)
     with runtime.precision(request.dtype):
         acceleration = _acceleration(problem, original)
-    result = BootstrapFit(
-        **fields, original=original, acceleration=acceleration
-    )
+    result = BootstrapFit(**fields, original=original, acceleration=acceleration)
     warn_once(request, result)
     return result
 

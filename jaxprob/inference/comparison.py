@@ -33,14 +33,24 @@ def lr_test(restricted: Fit, full: Fit) -> LikelihoodRatio:
     _require_comparable(fits)
     for name, fit in fits.items():
         if fit.cov in ("sandwich", "clustered"):
-            raise InputError(f"The {name} fit has sandwich errors, under which the ratio is no chi-square. Use its p-values.")
+            raise InputError(
+                f"The {name} fit has sandwich errors, under which the ratio is no chi-square. Use its p-values."
+            )
         if np.ndim(fit.status) == 0 and fit.status not in ("converged", "unbounded"):
             raise InputError(f"The {name} fit did not reach a maximum. {fit.message}")
-    df, gain = np.asarray(full.n_params - restricted.n_params), np.asarray(full.log_likelihood - restricted.log_likelihood)
+    df, gain = (
+        np.asarray(full.n_params - restricted.n_params),
+        np.asarray(full.log_likelihood - restricted.log_likelihood),
+    )
     if (df <= 0).all():
-        raise InputError(f"The full fit needs more parameters than the restricted one, but has {abs(df).max()} fewer. Swap them?")
+        raise InputError(
+            f"The full fit needs more parameters than the restricted one, but has {abs(df).max()} fewer. Swap them?"
+        )
     if gain.ndim == 0 and gain < -_SLACK:
-        raise InputError("The restricted fit is the better one, so it is not a special case of the full one, or that is a local maximum.")
+        raise InputError(
+            "The restricted fit is the better one, so it is not a special case of the full one, or that is a local "
+            "maximum."
+        )
     is_valid = (df > 0) & (gain >= -_SLACK)
     for fit in fits.values():
         is_valid = is_valid & np.isin(fit.status, ("converged", "unbounded"))
@@ -73,7 +83,9 @@ class Comparison(NamedTuple):
         rows = [["", "parameters", "log-likelihood", "AIC", "above best", "weight", "BIC", "above best", ""]]
         for i, name in enumerate(self.names):
             numbers = self.aic[i], self.aic[i] - self.aic[0], self.weights[i], self.bic[i], self.bic[i] - self.bic.min()
-            rows.append([name, str(self.n_params[i]), *(f"{v:.2f}" for v in (self.log_likelihood[i], *numbers)), self.notes[i]])
+            rows.append(
+                [name, str(self.n_params[i]), *(f"{v:.2f}" for v in (self.log_likelihood[i], *numbers)), self.notes[i]]
+            )
         return Summary("\n".join(align(rows)))
 
     def __repr__(self) -> str:
@@ -88,9 +100,13 @@ def compare(fits: Mapping[str, Fit] | list[Fit] | None = None, /, **named: Fit) 
         raise InputError("compare takes one or more single fits. A batch has its own aic and bic, as arrays.")
     names = sorted(given, key=lambda name: np.nan_to_num(given[name].aic, nan=np.inf))
     ordered = [given[name] for name in names]
-    columns = (np.array([getattr(fit, name) for fit in ordered]) for name in ("n_params", "log_likelihood", "aic", "bic"))
-    notes = ["on a bound" * bool((fit.elements.flags == AT_BOUND).any()) if fit.converged else fit.status for fit in ordered]
-    return Comparison([str(name) for name in names], *columns, notes)  # type: ignore[call-arg]
+    columns: Any = (
+        np.array([getattr(fit, name) for fit in ordered]) for name in ("n_params", "log_likelihood", "aic", "bic")
+    )
+    notes = [
+        "on a bound" * bool((fit.elements.flags == AT_BOUND).any()) if fit.converged else fit.status for fit in ordered
+    ]
+    return Comparison([str(name) for name in names], *columns, notes)  # type: ignore[call-arg,arg-type,unused-ignore]
 
 
 def _require_comparable(fits: Mapping[str, Fit]) -> None:
@@ -98,7 +114,9 @@ def _require_comparable(fits: Mapping[str, Fit]) -> None:
         if not isinstance(fit, Fit):
             raise InputError(f"{name} must be a Fit, not a {type(fit).__name__}.")
         if fit.estimator != "MLE" and np.any(fit.log_posterior != fit.log_likelihood):
-            raise InputError(f"{name} is a MAP fit, whose likelihood is not at its maximum. Use mle_estimate, or cross_validate.")
+            raise InputError(
+                f"{name} is a MAP fit, whose likelihood is not at its maximum. Use mle_estimate, or cross_validate."
+            )
     for (name, fit), (other_name, other) in zip(list(fits.items())[:-1], list(fits.items())[1:], strict=True):
         if len({np.shape(fit.status), np.shape(other.status)} - {()}) > 1:
             raise InputError(f"{name} and {other_name} are batches of different sizes.")
@@ -107,5 +125,12 @@ def _require_comparable(fits: Mapping[str, Fit]) -> None:
         # The outcome, under whatever name, is the one entry that two models of it must share.
         has_outcome = len(digests[0] & digests[1]) > 1 or min(map(len, digests)) == 1
         differs = any(fit.rows_key[key] != other.rows_key[key] for key in shared & {"y", "<weights>"})
-        if not np.allclose(fit.n_obs, other.n_obs) or not np.array_equal(fit.dropped, other.dropped) or differs or not has_outcome:
-            raise InputError(f"{name} and {other_name} were not fitted to the same rows, so their likelihoods cannot be compared.")
+        if (
+            not np.allclose(fit.n_obs, other.n_obs)
+            or not np.array_equal(fit.dropped, other.dropped)
+            or differs
+            or not has_outcome
+        ):
+            raise InputError(
+                f"{name} and {other_name} were not fitted to the same rows, so their likelihoods cannot be compared."
+            )

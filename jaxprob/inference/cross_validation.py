@@ -52,7 +52,10 @@ class CrossValidation:
         lines = [f"Cross-validation of {self.over} over {len(self.values)} values, {len(self.scores)} folds"]
         for name, value in (("best", self.best), ("one_se", self.one_se)):
             i = np.argmax(self.values == value)
-            lines.append(f"{name:>6} = {value:.6g}: held-out log-likelihood {self.mean[i]:.5g} per row, std. error {self.stderr[i]:.2g}")
+            lines.append(
+                f"{name:>6} = {value:.6g}: held-out log-likelihood {self.mean[i]:.5g} per row, std. error "
+                f"{self.stderr[i]:.2g}"
+            )
         if len(self.values) > 2 and self.best in (self.values.min(), self.values.max()):
             lines.append(textwrap.fill("The best value is at an end of the grid, so one beyond it may be better.", 100))
         return Summary("\n".join(lines))
@@ -62,7 +65,14 @@ class CrossValidation:
 
 
 def cross_validate(
-    model: Model, data: Any, over: str, values: Any = None, folds: Any = 10, *, progress: bool | str = "auto", **options: Any
+    model: Model,
+    data: Any,
+    over: str,
+    values: Any = None,
+    folds: Any = 10,
+    *,
+    progress: bool | str = "auto",
+    **options: Any,
 ) -> CrossValidation:
     """Fit a path without each fold in turn, score it on that fold, and refit at the best value.
 
@@ -76,7 +86,10 @@ def cross_validate(
         problem = whole.problem
         problem.require_independent("Cross-validation")
         values = whole.grid() if values is None else to_values(values)
-        strengths, kept = whole.strengths(values), np.arange(problem.length) if problem.table.rows is None else problem.table.rows
+        strengths, kept = (
+            whole.strengths(values),
+            np.arange(problem.length) if problem.table.rows is None else problem.table.rows,
+        )
         ids = _draw_folds(problem, folds, request.seed) if is_count else _given_folds(problem, folds, data, kept)
         weights = np.ones(problem.length) if problem.weights is None else problem.weights
         scores, sizes = np.empty((ids.max() + 1, len(values))), np.bincount(ids, weights)
@@ -90,17 +103,24 @@ def cross_validate(
         mean = sizes @ scores / sizes.sum()
         stderr = np.sqrt(sizes @ (scores - mean) ** 2 / sizes.sum() / (len(sizes) - 1))
     if not np.isfinite(mean).any():
-        raise InputError(f"At no value of {over!r} did every fold converge to a finite score. The last fit: {fits[0].message}")
+        raise InputError(
+            f"At no value of {over!r} did every fold converge to a finite score. The last fit: {fits[0].message}"
+        )
     best = int(np.nanargmax(mean))
     one_se = int(np.argmax(np.where(mean >= mean[best] - stderr[best], strengths, -np.inf)))
     refit = request.replace(fixed={**request.fixed, over: whole.held_at(values[best])})
     fit = dataclasses.replace(run(refit, False), profiler=Profiler(refit))
-    failed = f"{np.isnan(mean).sum()} of {len(mean)} values have no score, as a fold's fit did not converge there." * bool(np.isnan(mean).any())
+    failed = (
+        f"{np.isnan(mean).sum()} of {len(mean)} values have no score, as a fold's fit did not converge there."
+        * bool(np.isnan(mean).any())
+    )
     if trouble := " ".join(filter(None, [failed, fit.trouble()])):
         warnings.warn(trouble, FitWarning, stacklevel=2)
     numbered = np.full(len(kept) if problem.table.rows is None else problem.table.source_length, -1)
     numbered[kept] = ids
-    return CrossValidation(over, values, mean, stderr, float(values[best]), float(values[one_se]), fit, scores, numbered)
+    return CrossValidation(
+        over, values, mean, stderr, float(values[best]), float(values[one_se]), fit, scores, numbered
+    )
 
 
 def _draw_folds(problem: Problem, count: int, seed: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The MAP along one hyperparameter: a regularisation path, or a sweep of prior sensitivity."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -24,14 +23,17 @@ from jaxprob.progress import Progress
 from jaxprob.results.batch import PathFit
 from jaxprob.solvers import Newton
 from jaxprob.solvers.dispatch import Result
+from jaxprob.solvers.following import follow
 from jaxprob.solvers.protocols import Log
 from jaxprob.solvers.sparse import face, off_zero, search_sparse
 
 _COUNT = 100
-_LARGE, _LARGE_TOL = 2**20, 1e-4  # elements of data, beyond which each further digit costs a pass at every value
+_LARGE, _LARGE_TOL = 2**20, 3e-3  # elements of data, beyond which each further digit costs a pass at every value
 
 
-def path(model: Model, data: Any, over: str, values: Any = None, *, progress: bool | str = "auto", **options: Any) -> PathFit:
+def path(
+    model: Model, data: Any, over: str, values: Any = None, *, progress: bool | str = "auto", **options: Any
+) -> PathFit:
     """The MAP at each value of the hyperparameter `over`, as a fit with a leading axis. `fit.values` lists them.
 
     Without `values`, 100 are spaced on a log scale from the strongest prior to the weakest. With an L1 prior they
@@ -68,7 +70,9 @@ class Sweep:
         self.over, self.problem = over, request.problem()
         places = [place for place in self.problem.layout.places if place.leaf.path == over and place.held is None]
         if not places:
-            raise InputError(f"over must name a hyperparameter, not {over!r}. {suggest(over, request.model.hyper or {})}")
+            raise InputError(
+                f"over must name a hyperparameter, not {over!r}. {suggest(over, request.model.hyper or {})}"
+            )
         check_indices(self.problem)
         self.place, self.given = places[0], self.problem.layout.held.copy()
         self.loss, (self.box, self.start) = plan_objective(self.problem), open_box(self.problem)
@@ -80,7 +84,9 @@ class Sweep:
     def grid(self) -> np.ndarray:
         domain, power = self.place.leaf.spec.domain, self._power()
         if domain.low != 0 or domain.high != np.inf or power == 0:
-            raise InputError(f"There is no natural grid for {self.over!r}, which does not scale the prior. Pass values=.")
+            raise InputError(
+                f"There is no natural grid for {self.over!r}, which does not scale the prior. Pass values=."
+            )
         if (first := self._entry()) is not None and self.l1 is not None:
             is_wide = self.l1.mask.sum() >= (self.problem.rows or self.problem.length)
             return np.asarray(first[0] * np.geomspace(1, 1e-2 if is_wide else 1e-4, _COUNT) ** (1 / first[1]))
@@ -92,7 +98,9 @@ class Sweep:
         pulls = []
         for value in values:
             self._hold(value)
-            pulls.append(np.abs(self.loss.penalty_slope(x)[~self.box.held & ~self.box.bounded | self.box.bounded.all()]).sum())
+            pulls.append(
+                np.abs(self.loss.penalty(x)[1][~self.box.held & ~self.box.bounded | self.box.bounded.all()]).sum()
+            )
         return np.array(pulls)
 
     def results(self, values: np.ndarray, report: Callable[[int], None] = lambda done: None) -> list[Any]:
@@ -103,13 +111,22 @@ class Sweep:
         points: list[np.ndarray] = []
         order = np.argsort(values)
         order = order[::-1] if self._power() >= 0 else order
-        with runtime.single_threaded_blas() if loss.is_blocked else contextlib.nullcontext():
+        with runtime.single_threaded_blas():
             for done, i in enumerate(order):
                 self._hold(values[i])
                 start = self._predict(points, values[order[max(done - 2, 0) : done + 1]])
-                if l1 is not None and isinstance(solver, Newton) and l1.weights(start).any() and not loss.program.kinks[0]:
+                if (
+                    l1 is not None
+                    and isinstance(solver, Newton)
+                    and l1.weights(start).any()
+                    and not loss.program.kinks[0]
+                ):
                     log = Log(solver.max_steps or 0)
-                    outcome = search_sparse(loss, self.box, l1, start, solver.tol or 0, log, request.cov is not None, bool(points))
+                    outcome = follow(loss, self.box, l1, start, solver.tol or 0, log) if points else None
+                    if outcome is None or request.cov is not None:
+                        outcome = search_sparse(
+                            loss, self.box, l1, start if outcome is None else outcome.x, solver.tol or 0, log
+                        )
                     result = Result(outcome, log, "Newton")
                 else:
                     result = Strategy(loss, self.box, request, lambda *_: None).run(start)
@@ -127,11 +144,13 @@ class Sweep:
         for i, fit in enumerate(fits):
             ledger.add_fit(i, fit)
         batch = ledger.close(None)
-        return PathFit(**{f.name: getattr(batch, f.name) for f in dataclasses.fields(batch)}, over=self.over, values=values)
+        return PathFit(
+            **{f.name: getattr(batch, f.name) for f in dataclasses.fields(batch)}, over=self.over, values=values
+        )
 
     @property
     def _elements(self) -> int:
-        return sum(int(np.size(values)) for values in self.loss.columns.values())
+        return sum(int(np.size(self.problem.table[name])) for name in self.problem.row_entries)
 
     def held_at(self, value: float) -> np.ndarray:
         """The hyperparameter at a value. An array of weights keeps its proportions, with the value as its largest."""
@@ -154,7 +173,7 @@ class Sweep:
         return float(np.sign(strong - weak) * np.clip(abs(np.nan_to_num(power, nan=1)), 1, 2))
 
     def _entry(self) -> tuple[float, float] | None:
-        """The value at which the first L1 coefficient enters, and the power of it to which their weights are proportional."""
+        """The value at which the first L1 coefficient enters, and the power of it that their weights follow."""
         if (l1 := self.l1) is None:
             return None
         x = np.where(l1.mask, l1.tiny, self.start)

@@ -20,7 +20,11 @@ def coefficient_prior(prior: CoefficientPrior | None, standardize: bool, informa
         return {}
     require_prior(prior, CoefficientPrior)
     if isinstance(prior, Jeffreys):  # which is the same in any units
-        return {"log_prior": lambda params: _half_log_determinant(params, information), "prior_inputs": _design, "bias_reducing": True}
+        return {
+            "log_prior": lambda params: _half_log_determinant(params, information),
+            "prior_inputs": _design,
+            "bias_reducing": True,
+        }
     return {"hyper": prior.hyper, **standardised(prior.log_density, standardize)}
 
 

@@ -12,13 +12,15 @@ from jax import Array, random
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
-from jaxprob.models.penalties import coefficient_prior, standardised
 from jaxprob.models.parts import coefficients, column, draw_poisson, linear_predictor
+from jaxprob.models.penalties import coefficient_prior, standardised
 from jaxprob.parameters.specs import positive
 from jaxprob.priors import CoefficientPrior
 
 
-def linear_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
+def linear_regression(
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False
+) -> Model:
     """y ~ N(X w + b, sigma**2). The MLE is least squares, with sigma**2 = RSS / n."""
     return Model(
         lambda params, data: logpdf.normal(column(data, "y"), linear_predictor(params, data), params["sigma"]),
@@ -40,17 +42,25 @@ def lasso(lam: float = 1.0, *, intercept: bool = True, standardize: bool = False
     return _penalised(lambda w, sigma, lam: logpdf.laplace(w, 0.0, 2 * sigma**2 / lam), lam, intercept, standardize)
 
 
-def _penalised(density: Callable[[Array, Array, Array], Array], lam: float, intercept: bool, standardize: bool) -> Model:
+def _penalised(
+    density: Callable[[Array, Array, Array], Array], lam: float, intercept: bool, standardize: bool
+) -> Model:
     def log_density(w: Array, params: Any) -> Array:
         is_flat = params["lam"] == 0
         return jnp.where(is_flat, 0.0, density(w, params["sigma"], jnp.where(is_flat, 1.0, params["lam"])))
 
     model = linear_regression(intercept=intercept)
-    return dataclasses.replace(model, hyper={"lam": positive(init=lam)}, penalised=True, **standardised(log_density, standardize))
+    return dataclasses.replace(
+        model, hyper={"lam": positive(init=lam)}, penalised=True, **standardised(log_density, standardize)
+    )
 
 
 def logistic_regression(
-    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False, classes: Sequence[Any] | None = None
+    *,
+    prior: CoefficientPrior | None = None,
+    intercept: bool = True,
+    standardize: bool = False,
+    classes: Sequence[Any] | None = None,
 ) -> Model:
     """P(y is the last of two classes) = 1 / (1 + exp(-(X w + b)))."""
     return Model(
@@ -61,12 +71,18 @@ def logistic_regression(
             "y": 1 * random.bernoulli(key, jax.nn.sigmoid(linear_predictor(params, data)))
         },
         classes=Classes("y", classes, count=2),
-        **coefficient_prior(prior, standardize, lambda params, predictor: jax.nn.sigmoid(predictor) * jax.nn.sigmoid(-predictor)),
+        **coefficient_prior(
+            prior, standardize, lambda params, predictor: jax.nn.sigmoid(predictor) * jax.nn.sigmoid(-predictor)
+        ),
     )
 
 
 def softmax_regression(
-    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False, classes: Sequence[Any] | None = None
+    *,
+    prior: CoefficientPrior | None = None,
+    intercept: bool = True,
+    standardize: bool = False,
+    classes: Sequence[Any] | None = None,
 ) -> Model:
     """P(y = k) = softmax(X w + b)[k], with `w` of shape (d, C).
 
@@ -82,7 +98,9 @@ def softmax_regression(
     )
 
 
-def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
+def poisson_regression(
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False
+) -> Model:
     """y ~ Poisson(exp(X w + b))."""
     return Model(
         lambda params, data: logpdf.poisson_log(column(data, "y"), linear_predictor(params, data)),
@@ -93,7 +111,9 @@ def poisson_regression(*, prior: CoefficientPrior | None = None, intercept: bool
     )
 
 
-def negative_binomial_regression(*, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False) -> Model:
+def negative_binomial_regression(
+    *, prior: CoefficientPrior | None = None, intercept: bool = True, standardize: bool = False
+) -> Model:
     """Counts with mean m = exp(X w + b) and variance m + m**2 / size. Poisson data give size = inf."""
 
     def log_likelihood(params: Any, data: Any) -> Array:
@@ -104,7 +124,9 @@ def negative_binomial_regression(*, prior: CoefficientPrior | None = None, inter
         lambda data: {**coefficients(data, intercept), "size": positive()},
         predict=_exponential_mean,
         simulate=_draw_negative_binomial,
-        **coefficient_prior(prior, standardize, lambda params, predictor: 1 / (jnp.exp(-predictor) + 1 / params["size"])),
+        **coefficient_prior(
+            prior, standardize, lambda params, predictor: 1 / (jnp.exp(-predictor) + 1 / params["size"])
+        ),
     )
 
 

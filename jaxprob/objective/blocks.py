@@ -14,7 +14,7 @@ from jaxprob.data.entries import take_rows
 from jaxprob.objective import runtime
 from jaxprob.objective.predictor_hessian import predictor_kernel
 from jaxprob.objective.problem import Problem, to_working
-from jaxprob.objective.program import Inputs, Program
+from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.tracing.predictors import Cut, find_cut
 from jaxprob.tracing.rows import Axes
 from jaxprob.tracing.trace import Trace
@@ -113,13 +113,16 @@ class Objective:
     def prior_inputs(self) -> Inputs:
         return self._common._replace(entries=(), constants=())
 
-    def penalty_slope(self, x: np.ndarray) -> np.ndarray:
+    def penalty(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The part of the loss that no row contributes, and its gradient."""
         program, arguments = self.program, (to_working(x), self.prior_inputs)
 
-        def slope(point: Any, inputs: Inputs) -> Any:
-            return program.gradient(lambda at: (program.penalty(at, inputs), None), point)[0]
+        def both(point: Any, inputs: Inputs) -> Any:
+            gradient, (value, _) = program.gradient(lambda at: (program.penalty(at, inputs), None), point)
+            return pack(value, gradient) / inputs.scalars[0]
 
-        return np.asarray(self.compile("penalty slope", slope, *arguments)(*arguments), float)
+        packed = np.asarray(self.compile("penalty", both, *arguments)(*arguments), float)
+        return packed[0], packed[1:]
 
     def compile(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A function of this objective's program, looked up only once."""
@@ -145,7 +148,11 @@ class Objective:
         arguments = to_working(x), self._block(self._spans[0])
         spreads = np.asarray(self.compile("spreads", self.program.spreads_kernel, *arguments)(*arguments))
         # The largest so far, since every argument may be heading for its kink.
-        self._spreads = np.maximum(self._spreads, np.where(spreads > 0, spreads, 1.0)) if share < 0.01 else np.where(spreads > 0, spreads, 1.0)
+        self._spreads = (
+            np.maximum(self._spreads, np.where(spreads > 0, spreads, 1.0))
+            if share < 0.01
+            else np.where(spreads > 0, spreads, 1.0)
+        )
         other = self.with_inputs(widths=to_working(share * self._spreads))
         other.cut, other._kernels = None, self._smooth_kernels
         return other
@@ -177,6 +184,8 @@ class Objective:
         if self.problem.prior is None:
             return self.log_posterior(x, value)
         if self._last is None or not np.array_equal(self._last[0], x):
+            if self.hessian_cost > 1 and np.isfinite(value):  # spare a pass over the rows
+                return self.penalty(x)[0] - value
             self.value(x)
         assert self._last is not None
         return float(self._last[1][1])
@@ -232,14 +241,14 @@ class Objective:
         """Value, gradient and whatever rows of curvature the kernel returns, summed over the blocks."""
         point, key = x.astype(self.problem.dtype), (name, *(array.shape for array in more))
         if key not in self._kernels:
-            quick = not self.is_blocked and self._is_tiny
+            effort = "least" if not self.is_blocked and self._is_tiny else "full"
             self._kernels[key] = runtime.compiled(
                 (name, self.program.key),
                 kernel,
                 point,
                 *more,
                 self._block(self._spans[0]),
-                quick=quick,
+                effort=effort,
                 unfused=name == "basis",
             )
         executable = self._kernels[key]
@@ -251,7 +260,9 @@ class Objective:
             return total
 
         total = (
-            np.add.reduce(runtime.in_parallel(run, self._spans, self.problem.dtype, runtime.needs_serial(self.program.operations)))
+            np.add.reduce(
+                runtime.in_parallel(run, self._spans, self.problem.dtype, runtime.needs_serial(self.program.operations))
+            )
             if self.is_blocked
             else run(self._spans)
         )

@@ -55,7 +55,9 @@ def linearise(
         ]
 
     results = _run(("linearise", traced.key), both, traced, list(leaves), entries, count)
-    values, jacobians = (traced.tree.unflatten(half) for half in (results[: len(results) // 2], results[len(results) // 2 :]))
+    values, jacobians = (
+        traced.tree.unflatten(half) for half in (results[: len(results) // 2], results[len(results) // 2 :])
+    )
     return values, jacobians, polynomial_degree(traced.graph, traced.leaves) <= 1
 
 
@@ -66,11 +68,17 @@ def _prepare(
     count = count_members(params=dict(enumerate(leaves)), data=data)
     table = Table(member_of(data, 0))
     traced = trace(function, what, structure, table)
-    marked = {name: value for name, value in (data.items() if isinstance(data, Mapping) else ()) if isinstance(value, Batched) and name in traced.entries}
+    marked = {
+        name: value
+        for name, value in (data.items() if isinstance(data, Mapping) else ())
+        if isinstance(value, Batched) and name in traced.entries
+    }
     require_finite(table, traced.entries)
     require_finite(Table({name: values.entry.values for name, values in marked.items()}), marked)
     for member in extreme_members(traced, marked):
-        require_indices_in_range(traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves])
+        require_indices_in_range(
+            traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves]
+        )
     return traced, [marked[name] if name in marked else table[name] for name in traced.entries], count
 
 
@@ -121,5 +129,11 @@ def _run(
             result[start : start + size] = np.asarray(part)[: len(members)]
         return len(members)
 
-    runtime.for_each(fill, range(0, count, size), working_dtype(float), lambda _: None, runtime.needs_serial(node.name for node in graph.walk()))
+    runtime.for_each(
+        fill,
+        range(0, count, size),
+        working_dtype(float),
+        lambda _: None,
+        runtime.needs_serial(node.name for node in graph.walk()),
+    )
     return results

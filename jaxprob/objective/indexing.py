@@ -33,7 +33,9 @@ def require_indices_in_range(traced: Trace, table: Table, leaves: Callable[[], S
         node for node in lookups if not from_data.isdisjoint(_index_slots(node)) and not _clips_on_purpose(graph, node)
     ]
     varying = graph.downstream(traced.leaves)  # params["w"][3] is a dynamic_slice only if 3 is out of range
-    lookups += [n for n in graph.nodes if n.name == "dynamic_slice" and varying.isdisjoint(n.inputs[1:]) and n not in lookups]
+    lookups += [
+        n for n in graph.nodes if n.name == "dynamic_slice" and varying.isdisjoint(n.inputs[1:]) and n not in lookups
+    ]
     integers = {slot for slot in from_data if graph.avals[slot].dtype.kind in "iu"}
     loops = [
         node

@@ -47,11 +47,13 @@ def match_moments(
     mean, squares = moments[-1, :-1] / mass, moments[:-1, :-1] / mass
     covariance, scale = squares - np.outer(mean, mean), np.sqrt(np.diag(squares))
     varies = np.flatnonzero(scale)
-    eigenvalues, vectors = np.linalg.eigh(covariance[np.ix_(varies, varies)] / np.outer(scale[varies], scale[varies]))
-    if not varies.size or eigenvalues[0] < _LEAST_EIGENVALUE:
+    correlation = covariance[np.ix_(varies, varies)] / np.outer(scale[varies], scale[varies])
+    try:  # the first succeeds only if every eigenvalue is above the least
+        factor = np.linalg.cholesky(np.stack([correlation - _LEAST_EIGENVALUE * np.eye(varies.size), correlation]))[1]
+    except np.linalg.LinAlgError:
         return None
     spread = np.zeros((width, width))
-    spread[: varies.size, varies] = np.sqrt(width * eigenvalues)[:, None] * vectors.T * scale[varies]
+    spread[: varies.size, varies] = np.sqrt(width) * factor.T * scale[varies]
     points = centre + mean + np.concatenate([spread, -spread])
     matched = {
         name: points[:, left:right].reshape(-1, *values.shape[1:])

@@ -18,7 +18,6 @@ from jaxprob.tracing.predictors import Cut, Predictor
 from jaxprob.tracing.rows import Axes
 
 _MANY_PAIRS, _FEW_COLUMNS, _CHUNK_ROWS = 10, 128, 256
-_SMALL_PRODUCTS = 2**16  # elements in the products of all pairs of columns
 
 
 def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs) -> Array:
@@ -49,8 +48,7 @@ def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: I
     for a, design in enumerate(designs):
         # The gradient and the terms with shared values take one product between them.
         by_row = jnp.concatenate([rows.slopes[a][None], rows.curvatures[a][starts[-1] :]])
-        linear = by_row.reshape(-1, len(design))
-        linear = ((design.T @ linear.T).T if _is_small(design) else linear @ design).reshape(len(by_row), -1)
+        linear = (by_row.reshape(-1, len(design)) @ design).reshape(len(by_row), -1)
         slopes.append(linear[0])
         blocks[-1][a], blocks[a][-1] = linear[1:], linear[1:].T
         for b in range(a + 1):
@@ -68,10 +66,6 @@ def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: I
     return pack(rows.loss + penalty, -rows.loss, gradient, hessian)
 
 
-def _is_small(design: Array) -> bool:
-    return design.size * design.shape[1] <= _SMALL_PRODUCTS
-
-
 def _coefficients(predictor: Predictor, values: dict[Slot, Any]) -> Array:
     matrix = jnp.moveaxis(values[predictor.coefficients], predictor.feature_axis, -1).reshape(predictor.width, -1)
     if predictor.intercept is None:
@@ -84,9 +78,8 @@ def _weighted_products(left: Array, weights: Array, right: Array, symmetric: boo
     """The matrix whose block (k, l) is left' diag(weights[k, l]) right."""
     shape = weights.shape[:2]
     pairs = np.triu_indices(shape[0]) if symmetric else tuple(np.indices(shape).reshape(2, -1))
-    is_small = _is_small(left)
-    if symmetric and (is_small or (len(pairs[0]) >= _MANY_PAIRS and left.shape[1] <= _FEW_COLUMNS)):
-        products = _through_column_pairs(left, weights[pairs] if shape[0] > 1 else weights[0], is_small)
+    if symmetric and len(pairs[0]) >= _MANY_PAIRS and left.shape[1] <= _FEW_COLUMNS:
+        products = _through_column_pairs(left, weights[pairs])
     elif len(pairs[0]) == 1:
         products = (left.T @ (weights[0, 0, :, None] * right))[None]
     else:
@@ -97,11 +90,8 @@ def _weighted_products(left: Array, weights: Array, right: Array, symmetric: boo
     return products[index].transpose(0, 2, 1, 3).reshape(shape[0] * left.shape[1], -1)
 
 
-def _through_column_pairs(design: Array, weights: Array, is_small: bool) -> Array:
-    """design' diag(w) design for each row w of `weights`, as one wide product that uses the symmetry of each.
-
-    The products of the columns do not depend on the parameters, so a compiled loop forms small ones only once.
-    """
+def _through_column_pairs(design: Array, weights: Array) -> Array:
+    """design' diag(w) design for each row w of `weights`, as one wide product that uses the symmetry of each."""
     first, second = np.triu_indices(design.shape[1])
 
     def add(total: Any, chunk: tuple[Array, Array]) -> tuple[Array, None]:
@@ -112,7 +102,7 @@ def _through_column_pairs(design: Array, weights: Array, is_small: bool) -> Arra
         return padded.reshape(len(by_row), -1, _CHUNK_ROWS).transpose(1, 0, 2)
 
     zeros = jnp.zeros((len(first), len(weights)), design.dtype)
-    total = add(0, (design.T, weights))[0] if is_small else jax.lax.scan(add, zeros, (in_chunks(design.T), in_chunks(weights)))[0]
+    total = jax.lax.scan(add, zeros, (in_chunks(design.T), in_chunks(weights)))[0]
     return total.T[:, _triangle_index(design.shape[1])]
 
 

@@ -178,7 +178,12 @@ class Problem:
         if self.model.prior_inputs is not None:
             self.scan()
             more = self.model.prior_inputs(self.table, self.weights)
-        traced = trace(lambda params, _: log_prior({**params, **more}), "log_prior", self.structure, Table({}, traced=self.table.traced))
+        traced = trace(
+            lambda params, _: log_prior({**params, **more}),
+            "log_prior",
+            self.structure,
+            Table({}, traced=self.table.traced),
+        )
         check_output(traced, "log_prior")
         return traced
 

@@ -42,7 +42,7 @@ def differentiate_rows(program: Program, cut: Cut, axes: Axes, known: dict[Slot,
 
 
 def _forward_twice(row_losses: Callable[[list[Array]], Array], values: list[Array], count: int) -> RowDerivatives:
-    """For a few numbers per row. Each derivative touches only what depends on its number, and nothing is summed early."""
+    """For a few numbers per row. Each derivative touches only what depends on its number."""
 
     def along(i: int, function: Callable[[list[Array]], Any]) -> Callable[[list[Array]], Any]:
         return lambda at: jax.jvp(lambda v: function([*at[:i], v, *at[i + 1 :]]), (at[i],), (jnp.ones_like(at[i]),))
@@ -60,7 +60,9 @@ def _forward_twice(row_losses: Callable[[list[Array]], Array], values: list[Arra
         [slope[None] for slope in first[:count]],
         [jnp.stack(column)[:, None] for column in second[:count]],
         jnp.array([slope.sum() for slope in first[count:]], losses.dtype),
-        jnp.array([[part.sum() for part in row[count:]] for row in second[count:]], losses.dtype).reshape(shared, shared),
+        jnp.array([[part.sum() for part in row[count:]] for row in second[count:]], losses.dtype).reshape(
+            shared, shared
+        ),
     )
 
 
@@ -76,7 +78,9 @@ def _by_hessian_products(
     )
 
     def by_row(parts: list[Array]) -> list[Array]:
-        return [jnp.moveaxis(a, axes[p.output], -1).reshape(p.width, -1) for a, p in zip(parts, predictors, strict=True)]
+        return [
+            jnp.moveaxis(a, axes[p.output], -1).reshape(p.width, -1) for a, p in zip(parts, predictors, strict=True)
+        ]
 
     def along(tangent: Array) -> tuple[list[Array], Array]:
         """Rows are independent, so one tangent moves a predictor in all of them at once."""

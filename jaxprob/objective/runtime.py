@@ -17,7 +17,8 @@ from jaxprob.errors import InputError
 CACHE_SIZE = 128  # executables; each holds around a megabyte
 
 _LAPACK = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal tridiagonal_solve".split()  # noqa: SIM905
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
+    tridiagonal_solve""".split()  # noqa: SIM905
 )
 
 T = TypeVar("T")
@@ -54,22 +55,22 @@ def on_cpu() -> bool:
 
 
 def compiled(
-    key: Hashable, function: Callable[..., Any], *arguments: Any, quick: bool = False, unfused: bool = False
+    key: Hashable, function: Callable[..., Any], *arguments: Any, effort: str = "full", unfused: bool = False
 ) -> Any:
     """`function` compiled for arguments like these. `key` must cover all that it reads besides them.
 
-    Only the executable is kept: a cached jaxpr would keep the user's arrays alive. `quick` says that the
-    work is so small that compiling dominates it. `unfused` has each value computed once: XLA otherwise
-    repeats cheap arithmetic in several kernels, which may round it differently.
+    Only the executable is kept: a cached jaxpr would keep the user's arrays alive. `effort` is "full",
+    "lean" where compiling costs as much as running, or "least" where it dominates. `unfused` has each value
+    computed once: XLA otherwise repeats cheap arithmetic in several kernels, which may round it differently.
     """
     leaves, tree = jax.tree.flatten(arguments)
     signature = tuple([(leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves])
-    key = key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), quick, unfused
+    key = key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), effort, unfused
 
     def build() -> Any:
         lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
         options: dict[str, Any] = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
-        return _compile_quickly(lowered, options) if quick and on_cpu() else lowered.compile(options)
+        return _compile_quickly(lowered, options, effort) if effort != "full" and on_cpu() else lowered.compile(options)
 
     return _cached(key, build)
 
@@ -107,8 +108,8 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return hinted
 
 
-def _compile_quickly(lowered: Any, options: dict[str, Any]) -> Any:
-    options = {**options, "xla_backend_optimization_level": 0}
+def _compile_quickly(lowered: Any, options: dict[str, Any], effort: str) -> Any:
+    options = {**options, "xla_backend_optimization_level": 0} if effort == "least" else options
     try:
         return lowered.compile({**options, "xla_cpu_use_fusion_emitters": False})
     except jax.errors.JaxRuntimeError:  # later versions of XLA have dropped this option
@@ -145,7 +146,9 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), "jaxprob")
 
 
-def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype, is_serial: bool = False) -> list[R]:
+def in_parallel(
+    function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype, is_serial: bool = False
+) -> list[R]:
     """Call `function` on one run of `items` per core, and return the results in order."""
     count = min(len(items), core_count() if on_cpu() and not is_serial else 1)
     if count == 1:
@@ -154,7 +157,13 @@ def in_parallel(function: Callable[[Sequence[T]], R], items: Sequence[T], dtype:
     return list(_pool().map(_in_this_scope(function, dtype), runs))
 
 
-def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, report: Callable[[int], None], is_serial: bool = False) -> None:
+def for_each(
+    function: Callable[[T], int],
+    items: Iterable[T],
+    dtype: np.dtype,
+    report: Callable[[int], None],
+    is_serial: bool = False,
+) -> None:
     """Call `function` on each item, on every core, and `report` the sum of what the calls return.
 
     An error or Ctrl-C stops the work after the calls that are running.
@@ -172,7 +181,10 @@ def for_each(function: Callable[[T], int], items: Iterable[T], dtype: np.dtype, 
                 done[0] += amount
 
     # Two threads keep an accelerator busy: one prepares a piece while the other's runs.
-    futures = [_pool().submit(_in_this_scope(work, dtype), None) for _ in range((1 if is_serial else core_count()) if on_cpu() else 2)]
+    futures = [
+        _pool().submit(_in_this_scope(work, dtype), None)
+        for _ in range((1 if is_serial else core_count()) if on_cpu() else 2)
+    ]
     try:
         while True:
             finished, running = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)

@@ -1,11 +1,7 @@
 """The L1 part of a prior, read off its slopes on either side of zero, however it was written."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
-from jaxprob.objective import runtime
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.problem import to_working
 from jaxprob.objective.subset import subset_hessian
@@ -34,7 +30,9 @@ def find_l1(loss: Objective, held: np.ndarray) -> L1 | None:
         return np.asarray(loss.compile("jumps", program.jumps, *arguments)(*arguments), float)
 
     box, start = Box.between(layout.lower, layout.upper, problem.dtype).place(np, layout.start, layout.pinned)
-    generic = box.from_free(np, box.to_free(np, np.nan_to_num(start, posinf=0, neginf=0)) + random.uniform(0.1, 0.3, layout.size))[0]
+    generic = box.from_free(
+        np, box.to_free(np, np.nan_to_num(start, posinf=0, neginf=0)) + random.uniform(0.1, 0.3, layout.size)
+    )[0]
     candidates = (layout.lower < 0) & (layout.upper > 0) & ~held
     for leaf, span, _ in layout.variables:
         candidates[span] &= leaf.spec.domain.elementwise

@@ -52,13 +52,16 @@ class _ByColumns:
     and otherwise serve as an estimate.
     """
 
-    def __init__(self, loss: Objective, design: np.ndarray, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+    def __init__(
+        self, loss: Objective, design: np.ndarray, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> None:
         self.design, self.span, self.kernel, self.size = design, span, kernel, loss.size
         self.others = np.r_[: span.start, span.stop : loss.size]
         self.columns = np.empty((0, len(design)))  # those seen so far, as rows
         self.position, self.count = np.full(design.shape[1], -1), 0
         self.weights, self.gram = np.ones(len(design)), np.empty((0, 0))
-        self.is_steady = False
+        self.by_x = self.by_row = self.border = np.empty((0, 0))
+        self.factor, self.is_steady = 1.0, False
 
     @classmethod
     def attempt(cls, loss: Objective) -> "_ByColumns | None":
@@ -66,46 +69,73 @@ class _ByColumns:
             return None
         (predictor,), traced, layout = loss.cut.predictors, loss.program.likelihood, loss.problem.layout
         names = [name for name, slot in traced.entries.items() if slot == predictor.design]
-        if not names or predictor.coefficients not in traced.leaves or len(traced.graph.shape(predictor.coefficients)) != 1:
+        if (
+            not names
+            or predictor.coefficients not in traced.leaves
+            or len(traced.graph.shape(predictor.coefficients)) != 1
+        ):
             return None
         design, span = loss.columns[names[0]], layout.places[traced.leaves.index(predictor.coefficients)].span
-        readers = [node for node in traced.graph.nodes if not {predictor.coefficients, predictor.design}.isdisjoint(node.inputs)]
+        readers = [
+            node
+            for node in traced.graph.nodes
+            if not {predictor.coefficients, predictor.design}.isdisjoint(node.inputs)
+        ]
         if len(readers) != 1 or not isinstance(design, np.ndarray) or loss.size - design.shape[1] > _MOST_OTHERS:
             return None
         route = cls(loss, design, span, _row_kernel(loss, names[0], span))
         return route if route._has_diagonal_prior(loss) else None
 
     def cost(self, count: int) -> float:
-        return 1.0 if self.is_steady else 2 + count**2 / (20 * self.design.shape[1])
+        return 1.0 if self.is_steady else 1 + count**2 / (40 * self.design.shape[1])
 
     def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
-        return self._assemble(x, index, is_exact=True)
+        w = x[self.span]
+        active = np.flatnonzero(abs(w) > 1e-29)
+        needed = np.union1d(self._wanted(index), active)
+        if self.count > 1.3 * len(needed) + 16:  # many that were tried have left again
+            self._keep_columns(needed)
+        self._add_columns(needed)
+        spread = np.zeros(self.count)
+        spread[self.position[active]] = w[active]
+        self.by_x, self.by_row = np.split(self.kernel(x, spread @ self.columns[: self.count]), [self.size], axis=1)
+        weights, self.border = self.by_row[0], np.empty((len(self.others), 0))
+        self.factor = weights.sum() / self.weights.sum()
+        self.is_steady = (
+            0 < self.factor < np.inf and abs(weights - self.factor * self.weights).max() <= 1e-13 * weights.max()
+        )
+        if not self.is_steady:
+            self.weights, self.gram, self.factor = weights, np.empty((0, 0)), 1.0
+        return self.estimate(x, index)
 
     def estimate(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
-        return self._assemble(x, index, is_exact=not len(self.gram))
-
-    def _assemble(self, x: np.ndarray, index: np.ndarray, is_exact: bool) -> np.ndarray:
-        is_column, w = (index >= self.span.start) & (index < self.span.stop), x[self.span]
-        wanted, active = index[is_column] - self.span.start, np.flatnonzero(abs(w) > 1e-29)
-        self._add_columns(np.union1d(wanted, active))
-        columns, spread = self.columns[: self.count], np.zeros(self.count)
-        spread[self.position[active]] = w[active]
-        by_x, by_row = np.split(self.kernel(x, spread @ columns), [self.size], axis=1)
-
-        factor = by_row[0].sum() / self.weights.sum()
-        self.is_steady = bool(abs(by_row[0] - factor * self.weights).max() <= 1e-13 * abs(by_row[0]).max())
-        if (is_exact and not self.is_steady) or not 0 < factor < np.inf:
-            self.weights, self.gram, factor = by_row[0], np.empty((0, 0)), 1.0
+        """With the rows' curvatures of the last exact one."""
+        if not self.by_x.size:
+            return self.exact(x, index)
+        wanted, is_column = self._wanted(index), (index >= self.span.start) & (index < self.span.stop)
+        self._add_columns(wanted)
         self._extend_gram()
+        self.border = np.hstack([self.border, self.by_row[2:] @ self.columns[self.border.shape[1] : self.count].T])
         at, rest = self.position[wanted], np.searchsorted(self.others, index[~is_column])
-        block = factor * self.gram.take(at, axis=0).take(at, axis=1)
-        block[np.diag_indices(len(at))] += by_x[1, index[is_column]]
-        border = by_x[2 + rest][:, index]
-        border[:, is_column] += (by_row[2 + rest] @ columns.T)[:, at]
         hessian, first = np.empty((len(index), len(index))), int(np.argmax(is_column))
-        hessian[first : first + len(at), first : first + len(at)] = block
+        block = hessian[first : first + len(at), first : first + len(at)]
+        np.multiply(self.gram.take(at, axis=0).take(at, axis=1), self.factor, out=block)
+        block[np.diag_indices(len(at))] += self.by_x[1, index[is_column]]
+        border = self.by_x[2 + rest][:, index]
+        border[:, is_column] += self.border[rest][:, at]
         hessian[~is_column], hessian[:, ~is_column] = border, border.T
         return hessian
+
+    def _wanted(self, index: np.ndarray) -> np.ndarray:
+        return np.asarray(index[(index >= self.span.start) & (index < self.span.stop)] - self.span.start)
+
+    def _keep_columns(self, wanted: np.ndarray) -> None:
+        kept = wanted[self.position[wanted] >= 0]
+        kept = kept[np.argsort(self.position[kept])]
+        at, self.count = self.position[kept], len(kept)
+        self.columns[: self.count], in_gram = self.columns[at], at[at < len(self.gram)]
+        self.gram = self.gram[np.ix_(in_gram, in_gram)]
+        self.position[:], self.position[kept] = -1, np.arange(self.count)
 
     def _add_columns(self, wanted: np.ndarray) -> None:
         new = wanted[self.position[wanted] < 0]
@@ -114,7 +144,9 @@ class _ByColumns:
             self.columns, old = np.empty((room, len(self.design))), self.columns
             self.columns[: self.count] = old[: self.count]
         for start in range(0, len(self.design) if len(new) else 0, 1024):  # a transpose in pieces stays in cache
-            self.columns[self.count : self.count + len(new), start : start + 1024] = self.design[start : start + 1024, new].T
+            self.columns[self.count : self.count + len(new), start : start + 1024] = self.design[
+                start : start + 1024, new
+            ].T
         self.position[new], self.count = self.count + np.arange(len(new)), self.count + len(new)
 
     def _extend_gram(self) -> None:
@@ -134,11 +166,15 @@ class _ByColumns:
         program = loss.program
 
         def products(x: Array, directions: Array, inputs: Inputs) -> Array:
-            return jnp.asarray(jax.vmap(program.differentiate(lambda p: (program.penalty(p, inputs), None), x).product)(directions))
+            return jnp.asarray(
+                jax.vmap(program.differentiate(lambda p: (program.penalty(p, inputs), None), x).product)(directions)
+            )
 
         arguments = to_working(x), to_working(directions), loss.prior_inputs
         found = np.asarray(loss.compile("prior products", products, *arguments)(*arguments))
-        return bool(np.allclose(found[1, self.span], (found[0] * directions[1])[self.span], rtol=1e4 * loss.eps, atol=0))
+        return bool(
+            np.allclose(found[1, self.span], (found[0] * directions[1])[self.span], rtol=1e4 * loss.eps, atol=0)
+        )
 
 
 def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
@@ -148,7 +184,9 @@ def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarr
     traced = loss.program.likelihood if is_matched or not loss.is_blocked else problem.likelihood
     program = Program(problem.layout, traced, problem.prior)
     dot: Node = next(node for node in traced.graph.nodes if traced.entries[design] in node.inputs)
-    entries = [np.empty(0) if name == design else loss.columns.get(name, problem.table[name]) for name in traced.entries]
+    entries = [
+        np.empty(0) if name == design else loss.columns.get(name, problem.table[name]) for name in traced.entries
+    ]
     inputs, size = problem.inputs(traced, entries, loss.weights), loss.size
     moves = np.zeros((2 + size - (span.stop - span.start), size))
     moves[1, span] = moves[np.arange(2, len(moves)), np.r_[: span.start, span.stop : size]] = 1
@@ -165,7 +203,12 @@ def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarr
     executable: list[Any] = []
 
     def call(x: np.ndarray, predictor: np.ndarray) -> np.ndarray:
-        arguments = to_working(x), to_working(predictor), to_working(moves), inputs._replace(held=loss.prior_inputs.held)
+        arguments = (
+            to_working(x),
+            to_working(predictor),
+            to_working(moves),
+            inputs._replace(held=loss.prior_inputs.held),
+        )
         if not executable:
             executable.append(runtime.compiled(("row curvature", program.key), kernel, *arguments))
         return np.asarray(executable[0](*arguments), float)

@@ -129,7 +129,9 @@ class PathFit(BatchFit):
         for i in np.unique(np.linspace(0, len(self) - 1, 12).round().astype(int)):
             counted = np.count_nonzero(self.elements.values[i, self.elements.estimated])
             measures = (f"{values[i]:.4f}" for values in (self.log_likelihood, self.log_posterior))
-            rows.append([number(self.values[i], 5), str(counted), *measures, "" if self.converged[i] else self.status[i]])
+            rows.append(
+                [number(self.values[i], 5), str(counted), *measures, "" if self.converged[i] else self.status[i]]
+            )
         heading = f"Path over {self.over}: {len(self):,} values, {self.converged.sum():,} converged"
         return Summary("\n".join([heading, "", *align(rows), "", textwrap.fill(self.trouble(), 100)]).rstrip())
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxprob.data.entries import is_frame
-from jaxprob.errors import InputError, name_some, require_choice, suggest
+from jaxprob.errors import InputError, name_some, require_choice
 from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate, linearise
@@ -111,10 +111,14 @@ class Fit:
         "wald" is the estimate plus or minus a multiple of its standard error. "profile" inverts the likelihood-ratio
         test, so it also works on a bound, and has an infinite end where the data set no limit.
         """
-        found = {name: self._find(name) for name in ([names] if isinstance(names, str) else names or self.structure.trees)}
+        found = {
+            name: self._find(name) for name in ([names] if isinstance(names, str) else names or self.structure.trees)
+        }
         ends = self._interval_ends(level, method, np.unique(np.concatenate([np.zeros(0, int), *found.values()])))
         intervals = self.structure.unflatten(ends, axis=-2)
-        return {name: intervals[name] if name in intervals else ends[..., at.squeeze(), :] for name, at in found.items()}
+        return {
+            name: intervals[name] if name in intervals else ends[..., at.squeeze(), :] for name, at in found.items()
+        }
 
     def _interval_ends(self, level: float, method: str, wanted: np.ndarray) -> np.ndarray:
         require_choice("method", method, ("wald", "profile"))
@@ -169,7 +173,9 @@ class Fit:
         """
         reach, predict = normal_quantile(level), self._predictor
         with runtime.precision(self.elements.values.dtype):
-            values, jacobians, is_linear = linearise(predict, "predict", self.structure, self._leaves, self._in_fitted_order(data))
+            values, jacobians, is_linear = linearise(
+                predict, "predict", self.structure, self._leaves, self._in_fitted_order(data)
+            )
             errors = jax.tree.map(self._propagate, jacobians)
             return jax.tree.map(lambda value, error: _band(value, reach * error, is_linear), values, errors)
 
@@ -187,7 +193,8 @@ class Fit:
     def _in_fitted_order(self, data: Any) -> Any:
         """Frames matched by their column names to those that were fitted."""
         for name, fitted in self.columns.items():
-            if isinstance(data, Mapping) and is_frame(frame := data.get(name)):
+            frame: Any = data.get(name) if isinstance(data, Mapping) else None
+            if is_frame(frame):
                 given = {str(column): column for column in frame.columns}
                 if absent := [column for column in fitted if column not in given]:
                     raise InputError(f"data[{name!r}] lacks the fitted column {name_some(map(repr, absent))}.")

@@ -18,8 +18,8 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
     match outcome.status, outcome.cause:
         case "converged", "kink":
             text = (
-                f"Converged in {taken}, at a kink of the objective. Its Hessian says nothing of the uncertainty there, so "
-                "there are no standard errors: use jp.bootstrap."
+                f"Converged in {taken}, at a kink of the objective. Its Hessian says nothing of the uncertainty "
+                f"there, so there are no standard errors: use jp.bootstrap."
             )
         case "converged", _:
             text = f"Converged in {taken}."

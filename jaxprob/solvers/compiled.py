@@ -60,7 +60,9 @@ def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 def _eigh(matrix: Array, is_needed: Array) -> tuple[Array, Array]:
     def decompose(matrix: Array, is_needed: Array) -> Any:
         vectors, values = jax.lax.cond(
-            is_needed, lambda: jax.lax.linalg.eigh(matrix, symmetrize_input=False), lambda: (0 * matrix, 1 + 0 * matrix[0])
+            is_needed,
+            lambda: jax.lax.linalg.eigh(matrix, symmetrize_input=False),
+            lambda: (0 * matrix, 1 + 0 * matrix[0]),
         )
         return values, vectors
 
@@ -84,7 +86,9 @@ def _whiten(matrix: Array) -> Array:
         at = jnp.arange(size)[:, None]
         return jnp.where(at == j, row, both - jnp.where(at > j, row[:size, None], 0) * row)
 
-    return jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1))[:, size:]
+    return jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1))[
+        :, size:
+    ]
 
 
 COMPILED = Backend(

@@ -51,7 +51,7 @@ def solve(
         return Result(Outcome(start, value, status, 0.0, np.zeros((loss.size, 0))), log, name)
     tol = (solver or Newton).tol or type(solver or Newton()).tol or 0  # a run of fixed length is judged by the default
     if l1 is not None and (solver is None or isinstance(solver, Newton | LBFGS)):
-        return Result(search_sparse(loss, box, l1, start, tol, log, covariance), log, "Newton")
+        return Result(search_sparse(loss, box, l1, start, tol, log), log, "Newton")
 
     if solver is None:
         tol = _LARGE_DATA_TOL if loss.hessian_cost > 2 else tol
@@ -89,10 +89,12 @@ def solve(
         log.max_steps = steps_for(solver, batches)
         x = run_first_order(solver, loss, batches, box, start, seed, log, l1)
     else:
-        raise InputError(f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(), not {solver!r:.80}.")
+        raise InputError(
+            f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(), not {solver!r:.80}."
+        )
     outcome = Outcome(start, value, "non_finite", np.nan, cause="diverged")
     if x is not None:
-        finished = _finish(loss, box, start, x, tol, log) if l1 is None else search_sparse(loss, box, l1, x, tol, log, True)
+        finished = _finish(loss, box, start, x, tol, log) if l1 is None else search_sparse(loss, box, l1, x, tol, log)
         outcome = outcome if finished.status == "non_finite" else finished
     return Result(outcome, log, name)
 
@@ -113,7 +115,10 @@ def resume(solver: Solver | None, loss: Loss, box: Box, start: np.ndarray, left:
 
 def _finish(loss: Loss, box: Box, start: np.ndarray, x: np.ndarray, tol: float, log: Log) -> Outcome:
     """Check another solver's end point. While steps remain, a few Newton steps make bounds exact."""
-    log.max_steps = min(log.max_steps, log.steps + (_FEW_STEPS if loss.size > _CHEAP_DENSE or loss.hessian_cost > _COSTLY else log.remaining))
+    log.max_steps = min(
+        log.max_steps,
+        log.steps + (_FEW_STEPS if loss.size > _CHEAP_DENSE or loss.hessian_cost > _COSTLY else log.remaining),
+    )
     if loss.size > (MAX_DENSE if log.remaining else MAX_DENSE / 4):
         outcome = matrix_free.finish(loss, box, x, tol, log)
         if loss.size > MAX_DENSE or outcome.status != "converged":

@@ -40,7 +40,14 @@ def steps_for(solver: GD | SGD | Optax, batches: Minibatches) -> int:
 
 
 def run_first_order(
-    solver: GD | SGD | Optax, loss: Loss, batches: Minibatches, box: Box, start: np.ndarray, seed: int, log: Log, l1: L1 | None
+    solver: GD | SGD | Optax,
+    loss: Loss,
+    batches: Minibatches,
+    box: Box,
+    start: np.ndarray,
+    seed: int,
+    log: Log,
+    l1: L1 | None,
 ) -> np.ndarray | None:
     """The point at which the solver stops, or None if its iterates stop being finite."""
     draw = _row_source(solver, batches, seed)
@@ -70,7 +77,11 @@ def run_first_order(
 
         def settings(first: int, count: int) -> Any:
             rates = (_rates(step_size, first, count) / batches.total_weight).astype(batches.dtype)
-            return rates if l1 is None else (rates, metric.astype(batches.dtype), (l1.mask * l1.tiny).astype(batches.dtype))
+            return (
+                rates
+                if l1 is None
+                else (rates, metric.astype(batches.dtype), (l1.mask * l1.tiny).astype(batches.dtype))
+            )
 
     loop, sample, x = Loop(batches, box, rule, log, draw, log.max_steps), loss.sample() or loss, start
     for end in sorted(set(ends) - {0}):
@@ -86,7 +97,9 @@ def run_first_order(
                 return None
             if l1 is not None:
                 within, point, gradient, _ = face(box, l1, point, gradient)
-            if _distance(sample, within, point, gradient, is_free)[0] <= _MARGIN * solver.tol or _hands_over(solver, l1, log):
+            if _distance(sample, within, point, gradient, is_free)[0] <= _MARGIN * solver.tol or _hands_over(
+                solver, l1, log
+            ):
                 break
     return x
 
@@ -107,7 +120,11 @@ def _safe_steps(loss: Loss, batches: Minibatches, box: Box, x: np.ndarray) -> tu
 
 def _hands_over(solver: GD | SGD | Optax, l1: L1 | None, log: Log) -> bool:
     """With no step size given, proximal steps only find the support, and Newton steps on it finish."""
-    return l1 is not None and (isinstance(solver, Optax) or solver.step_size is None) and 4 * log.steps >= min(log.max_steps, 4000)
+    return (
+        l1 is not None
+        and (isinstance(solver, Optax) or solver.step_size is None)
+        and 4 * log.steps >= min(log.max_steps, 4000)
+    )
 
 
 def _is_finite(box: Box, x: np.ndarray) -> bool:
@@ -159,7 +176,16 @@ def _distance(sample: Loss, box: Box, x: np.ndarray, gradient: np.ndarray, curve
         free = ~box.pressed(x, gradient)
         return matrix_free.newton_step(sample, x, gradient, free, 50).decrement, metric
     value, _, hessian = sample.hessian(x)
-    state = newton.begin(HOST, box, settings_for(sample, box, 0.0)._replace(bounded=True), x, np.float64(value), gradient, hessian, curved)
+    state = newton.begin(
+        HOST,
+        box,
+        settings_for(sample, box, 0.0)._replace(bounded=True),
+        x,
+        np.float64(value),
+        gradient,
+        hessian,
+        curved,
+    )
     _, hessian, own = box.bend(np, x, gradient, state.hessian, box.inside(x))
     own = np.where(own > 0, own, 1.0)
     if not np.isfinite(hessian).all():

@@ -1,5 +1,6 @@
 """Going on where plain Newton steps cannot: along a wall, across kinks, and off a plateau."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxprob.solvers.protocols import Log, Loss, Outcome
 from jaxprob.solvers.state import Exit, State
 
 _MOST_PROBED = 200  # coordinates
-_SCOUTS, _SCOUT_STEPS = 8, 40
+_SCOUTS, _SCOUT_STEPS = 12, 40
 
 
 def find_blocked(loss: Loss, box: Box, state: State) -> np.ndarray:
@@ -24,7 +25,7 @@ def find_blocked(loss: Loss, box: Box, state: State) -> np.ndarray:
 
 
 def round_kinks(smoothed: Callable[[np.ndarray, float], Loss], box: Box, start: np.ndarray, log: Log) -> Outcome:
-    """Follow the optimum while the kinks of a loss sharpen. `smoothed(x, share)` rounds them over that share of their spread."""
+    """Follow the optimum while the kinks of a loss sharpen. `smoothed` rounds them over a share of their spread."""
     x, share, behind = start, 0.3, None
     while True:
         loss = smoothed(x, share)
@@ -34,7 +35,9 @@ def round_kinks(smoothed: Callable[[np.ndarray, float], Loss], box: Box, start: 
             behind, x = x, ahead if loss.value(ahead) < loss.value(x) else x
         else:
             behind = x
-        state = descend(loss, box, settings_for(loss, box, 1e-5 if is_last else 1e-2 * share**0.5, watchful=False), x, log)
+        state = descend(
+            loss, box, settings_for(loss, box, 1e-5 if is_last else 1e-2 * share**0.5, watchful=False), x, log
+        )
         x, share = state.x, share / 4
         if is_last or not log.remaining or state.exit == Exit.NON_FINITE:
             break
@@ -57,7 +60,7 @@ def is_convex(loss: Loss, box: Box, points: list[np.ndarray]) -> bool:
 def guesses(
     loss: Loss, box: Box, start: np.ndarray, groups: list[np.ndarray], columns: list[np.ndarray], seed: int
 ) -> Iterator[np.ndarray]:
-    """Starts in the units of the data: each group of coordinates takes values, spreads or reciprocal spreads of a column.
+    """Starts in the units of the data: each group of coordinates takes a column's values, spread or its reciprocal.
 
     A few greedy sweeps choose among those, so that a location meets its column and a rate its time scale.
     """
@@ -71,13 +74,21 @@ def guesses(
             yield np.quantile(columns[i], (random.permutation(size) + random.random(size)) / size)
             yield from (floor + sign * jitter * value for value in (spread, spread / 3, 1 / spread, 3 / spread))
 
-    while True:
-        x, value = start, np.inf
-        for group in [groups[i] for _ in range(4) for i in random.permutation(len(groups))]:
-            for values in draws(group):
+    def changed(x: np.ndarray, group: np.ndarray) -> Iterator[np.ndarray]:
+        for values in draws(group):
+            if (values > box.floor[group]).all():
                 point = x.copy()
                 point[group] = values
-                if ((point > box.floor) | (point == x)).all() and (reached := loss.value(point)) < value:
+                yield point
+
+    for count in itertools.count():
+        x, value = start, np.inf
+        for group in groups if count % 2 else []:  # at the default start, one parameter may hide another
+            options = list(changed(x, group))
+            x = options[random.integers(len(options))]
+        for group in [groups[i] for _ in range(4) for i in random.permutation(len(groups))]:
+            for point in changed(x, group):
+                if (reached := loss.value(point)) < value:
                     x, value = point, reached
         yield x
 

@@ -68,12 +68,9 @@ def off_zero(l1: L1, x: np.ndarray) -> np.ndarray:
     return np.where(l1.mask & (abs(x) < l1.tiny), l1.tiny, x)
 
 
-def search_sparse(
-    loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, log: Log, covariance: bool, is_warm: bool = False
-) -> Outcome:
-    """`is_warm` says that `start` is the optimum of a like problem, and that the optimality conditions are check enough."""
+def search_sparse(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, log: Log) -> Outcome:
     x = off_zero(l1, start)
-    if log.remaining and not is_warm and np.count_nonzero(l1.mask & (abs(x) > l1.tiny)) > _LARGEST_START:
+    if log.remaining and np.count_nonzero(l1.mask & (abs(x) > l1.tiny)) > _LARGEST_START:
         x = np.where(l1.mask, l1.tiny, x)
     state: State | None = None
     is_tight, before = False, np.inf
@@ -91,16 +88,18 @@ def search_sparse(
         if (is_tight and (is_optimal or is_stuck)) or not log.remaining:
             break
         room, before = max(10, np.count_nonzero(~is_zero) // 3), value
-        is_tight = is_stuck or entering.size <= (room if is_warm else 0)
+        is_tight = is_stuck or not entering.size
         chosen = ~is_zero & ~box.held
         chosen[entering[np.argsort(-pull[entering])[:room]]] = True
         if not chosen.any():
             continue
         part = Restricted(loss, l1, x, np.flatnonzero(chosen))
         inner = Box(*(bound[chosen] for bound in orthant))
-        settings = settings_for(part, inner, tol if is_tight else max(tol, _ROUGH), watchful=False)._replace(bounded=True)
+        settings = settings_for(part, inner, tol if is_tight else max(tol, _ROUGH), watchful=False)._replace(
+            bounded=True
+        )
         estimate = l1.hessian.estimate(x, part.index) if part.hessian_cost > 2 else None
-        options = {"estimate": estimate, "end_exact": False, "searching": state is None and not is_warm}
+        options = {"estimate": estimate, "end_exact": False, "searching": state is None}
         state = descend(part, inner, settings, x[chosen], log, to_coordinates=part.embed, **options)  # type: ignore[arg-type]
         x = part.embed(state.x)
         if state.exit == Exit.NON_FINITE:
@@ -108,9 +107,7 @@ def search_sparse(
 
     support = ~is_zero & ~box.held
     outcome = Outcome(x, value, "converged", 0.0, np.zeros((len(x), 0)))
-    if is_warm and not covariance and state is not None and state.exit == Exit.STATIONARY:
-        outcome = outcome._replace(root=None, at_bound=box.pressed(x, gradient) & ~box.held)
-    elif support.any():
+    if support.any():
         outcome = _settle_support(Restricted(loss, l1, x, np.flatnonzero(support)), box, start, tol, log)
     if not is_optimal and outcome.status == "converged":
         outcome = outcome._replace(status="stalled" if log.remaining else "max_steps", distance=np.nan)

@@ -67,7 +67,9 @@ def solve(be: Backend, model: Quadratic, eps: float) -> Step:
             return step_within(within), within, count + 1
 
         step, within, _ = be.loop(
-            lambda c: (c[2] == 0) | (~definite & (abs(c[0]) > reach).any() & (c[2] < 20)), shrink, (0 * slopes, radius, 0)
+            lambda c: (c[2] == 0) | (~definite & (abs(c[0]) > reach).any() & (c[2] < 20)),
+            shrink,
+            (0 * slopes, radius, 0),
         )
         gains = slopes**2 / values
         return Step(

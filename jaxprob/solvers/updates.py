@@ -36,7 +36,13 @@ def plain_step(loss: Minibatches, box: Box | None, x: Array, memory: Any, rates:
 
 
 def proximal_step(
-    loss: Minibatches, box: Box | None, x: Array, memory: Any, settings: tuple[Array, Array, Array], data: Any, step: Array
+    loss: Minibatches,
+    box: Box | None,
+    x: Array,
+    memory: Any,
+    settings: tuple[Array, Array, Array],
+    data: Any,
+    step: Array,
 ) -> Any:
     """`plain_step` on the smooth part, then soft thresholding. `offsets` is tiny where there is an L1 weight."""
     rates, metric, offsets = settings
@@ -135,7 +141,9 @@ class Loop:
             position, memory, (total, values, points) = carry
             position, memory, value = self.rule(self.loss, box, position, memory, settings, data, step)
             if self.log.keep_iterates:
-                points = put(points, position if self.rule in (plain_step, proximal_step) else to_point(box, position)[0])
+                points = put(
+                    points, position if self.rule in (plain_step, proximal_step) else to_point(box, position)[0]
+                )
             return position, memory, (total + position, put(values, value), points)
 
         points = jnp.zeros((self.length * self.log.keep_iterates, len(position)), position.dtype)

@@ -163,7 +163,9 @@ class Graph:
             else:
                 results = [self.add_slot(var.aval) for var in equation.outvars]
                 has_effect = bool(equation.effects) and not equation.outvars
-                self.nodes.append(Node(primitive.name, primitive, equation.params, arguments, (*results,), has_effect, is_smooth))
+                self.nodes.append(
+                    Node(primitive.name, primitive, equation.params, arguments, (*results,), has_effect, is_smooth)
+                )
             slots.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -171,7 +173,11 @@ class Graph:
 def _power(power: Callable[[Any, Any], Any], base: Any, exponent: Any) -> list[Any]:
     """0 ** h with zero derivatives, as at the control dose of a Hill curve. JAX's second derivatives there are NaN."""
     at_zero = base == 0
-    return [jnp.where(at_zero, power(*jax.lax.stop_gradient((base, exponent))), power(jnp.where(at_zero, 1, base), exponent))]
+    return [
+        jnp.where(
+            at_zero, power(*jax.lax.stop_gradient((base, exponent))), power(jnp.where(at_zero, 1, base), exponent)
+        )
+    ]
 
 
 def _is_narrow(aval: Any) -> bool:

@@ -16,7 +16,9 @@ def find_kinks(graph: Graph, parameters: Iterable[Slot]) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if not varying.isdisjoint(node.inputs) and graph.is_float(node.outputs[0] if node.outputs else node.inputs[0]) and _argument(graph, node)
+        if not varying.isdisjoint(node.inputs)
+        and graph.is_float(node.outputs[0] if node.outputs else node.inputs[0])
+        and _argument(graph, node)
     ]
 
 

@@ -67,7 +67,12 @@ def _with_intercept(graph: Graph, predictor: Predictor, axes: Axes, varying: Col
     if len(readers) != 1 or readers[0].name != "add" or predictor.output in graph.outputs:
         return predictor
     others, total = [slot for slot in readers[0].inputs if slot != predictor.output], readers[0].outputs[0]
-    if len(others) != 1 or others[0] in axes or others[0] not in varying or graph.shape(total) != graph.shape(predictor.output):
+    if (
+        len(others) != 1
+        or others[0] in axes
+        or others[0] not in varying
+        or graph.shape(total) != graph.shape(predictor.output)
+    ):
         return predictor
     return predictor._replace(output=total, intercept=others[0])
 

@@ -169,7 +169,11 @@ def _explain(
             f"{what} needs a Python number where it has a parameter or data, as float(), int(), range() and the math "
             "module do. Write jnp.exp for math.exp, and pass a size as a Python int in the data or take it from .shape."
         )
-    if isinstance(error, AttributeError) and error.name in (*table, *structure.trees) and isinstance(error.obj, Mapping):
+    if (
+        isinstance(error, AttributeError)
+        and error.name in (*table, *structure.trees)
+        and isinstance(error.obj, Mapping)
+    ):
         return f"{what} gets its data and parameters as mappings: write [{error.name!r}] for .{error.name}."
     if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
         name, known = error.args[0], [*table, *structure.trees]

@@ -1,0 +1,83 @@
+"""Each feature on a GPU against the CPU: pytest -m gpu"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from common import close, flat, logistic, logistic_data
+
+import jaxprob as jp
+from jaxprob import models, priors
+from jaxprob.solvers import GD, LBFGS, SGD, Optax
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")]
+
+SMALL = logistic_data(300, 5)
+COUNTS = models.negative_binomial_regression(), {"w": np.full(5, 0.2), "b": 1, "size": 9}, {"X": SMALL["X"]}
+SPARSE = models.logistic_regression(prior=priors.Laplace(0.1))
+
+
+def numbers(fit):
+    return np.concatenate([flat(fit.params), flat(fit.stderr)])
+
+
+FEATURES = {
+    "one fit": lambda: numbers(jp.mle_estimate(logistic(5), SMALL)),
+    "row blocks": lambda: numbers(jp.mle_estimate(logistic(20), logistic_data(400_000, 20, raw=True))),
+    "ill-conditioned": lambda: numbers(jp.mle_estimate(logistic(5), {**SMALL, "X": SMALL["X"] + 1e5})),
+    "bounds": lambda: numbers(jp.mle_estimate(models.categorical(classes=range(3)), {"y": [1, 2, 2]})),
+    "lbfgs": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, solver=LBFGS())),
+    "gd": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, solver=GD(0.5))),
+    "sgd": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, solver=SGD(0.1, tol=None, max_steps=500))),
+    "optax": lambda: numbers(
+        jp.mle_estimate(logistic(5), SMALL, solver=Optax(optax.adam(0.1), tol=None, max_steps=99))
+    ),
+    "clusters": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, cluster=np.arange(300) // 5)),
+    "profile": lambda: flat(jp.mle_estimate(logistic(5), SMALL).confint(method="profile")),
+    "predict": lambda: jp.mle_estimate(models.logistic_regression(), SMALL).predict(SMALL),
+    "simulate": lambda: np.asarray(
+        jp.simulate(models.linear_regression(), {"w": 1, "b": 0, "sigma": 1}, COUNTS[2], 9)["y"]
+    ),
+    "batch": lambda: numbers(
+        jp.mle_estimate(
+            COUNTS[0], {**COUNTS[2], "y": jp.batched(np.random.default_rng(0).negative_binomial(9, 0.7, (50, 300)))}
+        )
+    ),
+    "groups": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, by=np.arange(300) // 170)),
+    "bootstrap": lambda: flat(jp.bootstrap(logistic(5), SMALL, 200).confint(method="bca")),
+    "path": lambda: flat(jp.path(SPARSE, SMALL, "scale").params),
+}
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_the_gpu_agrees_with_the_cpu(name):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = FEATURES[name]()
+    np.testing.assert_allclose(FEATURES[name](), expected, rtol=1e-6, atol=1e-7)
+
+
+def test_argmax():
+    def slope(scale):
+        return jp.argmax(models.logistic_regression(prior=priors.Normal()), SMALL, fixed={"scale": scale})[0]["w"][0]
+
+    with jax.enable_x64(True):
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = jax.vmap(jax.grad(slope))(jnp.array([0.1, 1.0]))
+        close(jax.vmap(jax.grad(slope))(jnp.array([0.1, 1.0])), expected)
+
+
+def test_data_on_the_device():
+    data = logistic_data(200_000, 20)
+    with jax.enable_x64(True):
+        placed = jax.device_put(data)
+        members = {name: jp.batched(values.reshape(500, 400, *values.shape[1:])) for name, values in placed.items()}
+    close(numbers(jp.mle_estimate(logistic(20), placed)), numbers(jp.mle_estimate(logistic(20), data)))
+    first = {name: values[:400] for name, values in data.items()}
+    close(numbers(jp.mle_estimate(logistic(20), members)[0]), numbers(jp.mle_estimate(logistic(20), first)), 1e-6)
+
+
+def test_float32_products_have_full_precision():
+    data = logistic_data(100_000, 32)
+    wide, narrow = (jp.mle_estimate(logistic(32), data, dtype=dtype) for dtype in ("float64", "float32"))
+    close((flat(narrow.params) - flat(wide.params)) / flat(wide.stderr), 0, 1e-3)  # TF32 would give about 0.1
