@@ -108,11 +108,11 @@ def test_the_cache_is_bounded_and_keeps_no_data(monkeypatch):
         fit = jp.mle_estimate(normal_mean(), {"y": y})
         jp.mle_estimate(shifted(lambda _, shift=shift: shift), {"y": y})
     references = weakref.ref(y), weakref.ref(shift)
-    del y, shift
+    assert fit.converged
+    del y, shift, fit  # a fit refers to its data, for profiles
     jax.jit(lambda x: x)(0.0).block_until_ready()  # XLA frees its hold on arguments at its next call
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-    assert fit.converged
     assert len(runtime._executables) == 2
 
 

@@ -92,6 +92,13 @@ def test_more_columns_than_rows(seed):
     assert warned(logistic(12), logistic_data(10, 12, seed), "no finite").status == "unbounded"
 
 
+def test_separation_beside_a_repeated_column():
+    data = logistic_data(60, 1)
+    rare = np.arange(60) < 4
+    fit = warned(logistic(3), {"X": np.column_stack([data["X"], data["X"], rare]), "y": data["y"] * ~rare}, "no finite")
+    assert [*fit.flags["w"], fit.flags["b"]] == ["not_identified", "not_identified", "unbounded", ""]
+
+
 def test_endometrial():
     entry, table = published("endometrial_ml")
     fit = warned(models.logistic_regression(), {"X": table[["NV", "PI", "EH"]], "y": table["HG"]}, r"w\[NV\]")
@@ -150,6 +157,19 @@ def test_a_curved_ridge(spec, combine):
     assert fit.converged
     close([fit.params["sd"], fit.stderr["sd"]], [y.std(), y.std() / np.sqrt(8)])
     close(fit.derive(lambda params: combine(params["a"], params["b"])), (3, y.std() / 2))
+
+
+@pytest.mark.parametrize("solver", [None, jp.solvers.LBFGS()])
+def test_strengths_that_are_known_only_up_to_a_factor(solver):
+    random = np.random.default_rng(0)
+    first = random.integers(0, 10, 1000)
+    data = {"i": first, "j": (first + random.integers(1, 10, 1000)) % 10, "y": random.random(1000) < 0.3 + first / 25}
+    model = jp.Model(
+        lambda p, d: logpdf.bernoulli(d["y"], p["u"][d["i"]] / (p["u"][d["i"]] + p["u"][d["j"]])),
+        {"u": jp.positive(10)},
+    )
+    fit, held = warned(model, data, "Not identified", solver=solver), jp.mle_estimate(model, data, fixed={"u[0]": 1})
+    close(fit.derive(lambda params: params["u"][1] / params["u"][0]), (held.params["u"][1], held.stderr["u"][1]), 1e-6)
 
 
 def test_a_softmax_with_no_reference():

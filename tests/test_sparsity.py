@@ -82,7 +82,16 @@ def test_the_other_rows_of_the_conversion_table():
     x, y = data.values()
     close(jp.map_estimate(models.ridge(lam), data).params["w"], linear_model.Ridge(lam).fit(x, y).coef_)
     for model, options in (
-        (models.lasso, {"alpha": lam / 120, "L1_wt": 1, "cnvrg_tol": 1e-13, "maxiter": 999}),
+        (
+            models.lasso,
+            {
+                "alpha": lam / 120,
+                "L1_wt": 1,
+                "cnvrg_tol": 1e-13,
+                "maxiter": 999,
+                "start_params": np.linalg.lstsq(x, y)[0],
+            },
+        ),
         (models.ridge, {"alpha": lam / 60, "L1_wt": 0}),
     ):
         close(
@@ -175,7 +184,7 @@ def weibull(params, data):
 )
 def test_optimality_for_other_likelihoods(rows, others, d):
     x, predictor, random = design(120, d)
-    weight = 16 if d < 120 or rows is not weibull else 36  # any less, and a wide Weibull fit runs to an exact one
+    weight = 16 if d < 120 or rows is not weibull else 24  # any less, and a wide Weibull fit runs to an exact one
     time = np.exp(predictor) * random.weibull(1.5, 120)
     order = np.argsort(-time)
     data = {"X": x[order], "time": time[order], "event": 1.0 * (random.random(120) < 0.7), "y": 1.0 * (time[order] > 1)}

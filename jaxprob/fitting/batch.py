@@ -8,13 +8,14 @@ import numpy as np
 
 from jaxprob.data.batched import count_members
 from jaxprob.errors import InputError
-from jaxprob.fitting.cohorts import Cohort, member_layout, zipped_cohort
+from jaxprob.fitting.cohorts import Cohort, member_layout
 from jaxprob.fitting.group_kernel import GroupKernel
 from jaxprob.fitting.groups import grouped_cohorts
 from jaxprob.fitting.ledger import Ledger
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.sandwich import count_observations, sandwich_root
 from jaxprob.fitting.single import check_indices, fit_problem
+from jaxprob.fitting.zipped import zipped_cohort
 from jaxprob.objective import runtime
 from jaxprob.objective.problem import Problem
 from jaxprob.parameters.layout import Layout

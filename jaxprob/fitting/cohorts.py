@@ -1,16 +1,14 @@
 """The members of a batch, in cohorts whose data have one shape."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxprob.data.batched import Batched, find_batched, member_of
-from jaxprob.data.entries import Entry, take_rows
+from jaxprob.data.entries import take_rows
 from jaxprob.errors import InputError
 from jaxprob.fitting.request import Request
-from jaxprob.objective.evaluation import extreme_members
 from jaxprob.objective.problem import Problem
 from jaxprob.parameters.layout import Layout
 from jaxprob.parameters.overrides import Coupled, override
@@ -79,106 +77,3 @@ def member_layout(problem: Problem, request: Request, count: int) -> Layout:
         for member in range(count) if is_coupled and values.shape[1] > 1 else suspects:
             of_member(member)
     return layout.at(start, held)
-
-
-def zipped_cohort(request: Request, count: int) -> Cohort:
-    """The members of a batch made with `jp.batched`."""
-    data, model, drop = request.data, request.model, request.missing == "drop"
-    if isinstance(request.cluster, Batched):
-        raise InputError("cluster cannot be batched: all members share the ids.")
-    named = {
-        name: data[given]
-        for name in ("weights", "sampling_weights")
-        if isinstance(given := getattr(request, name), str) and isinstance(data, Mapping) and given in data
-    }
-    request = request.replace(**named)
-    marked = (
-        {name: value for name, value in data.items() if isinstance(value, Batched)} if isinstance(data, Mapping) else {}
-    )
-    coding = model.classes
-    if coding is not None and coding.entry in marked:  # the classes are those of all members together
-        labels = marked[coding.entry].entry
-        classes = coding.find(
-            Entry(labels.values.reshape(-1), None if labels.absent is None else labels.absent.ravel())
-        )
-        coding = dataclasses.replace(coding, values=classes.tolist())
-    factors = {
-        name: given for name in ("weights", "sampling_weights") if isinstance(given := getattr(request, name), Batched)
-    }
-    for name, given in factors.items():
-        if len(given.shape) != 2:
-            raise InputError(f"Batched {name} must have shape (members, rows), not {given.shape}.")
-
-    first = {name: _fill(value.take(np.array([0])))[0].values[0] for name, value in marked.items()}
-    problem = request.replace(
-        model=dataclasses.replace(model, classes=coding),
-        data={**data, **first} if marked else data,
-        init=member_of(request.init, 0),
-        fixed=member_of(request.fixed, 0),
-        **{name: np.ones(given.shape[1]) for name, given in factors.items()},
-    ).problem()
-    problem.scan()
-    marked = {name: value for name, value in marked.items() if name in problem.likelihood.entries}
-    by_row = [name for name in marked if problem.table[name].shape[:1] == (problem.length,)]
-    is_masked = bool(factors) or (drop and any(marked[name].entry.missing().any() for name in by_row))
-    if is_masked:
-        problem.require_independent("Dropping different rows from each member")
-
-    def fetch(members: np.ndarray) -> Piece:
-        kept: Any = slice(None) if problem.table.rows is None else problem.table.rows
-        weights, entries = None, {}
-        extras: dict[str, np.ndarray] = {}
-        if is_masked:
-            weights = np.ones((len(members), problem.length)) * (1.0 if problem.weights is None else problem.weights)
-            for name, given in factors.items():
-                values = np.asarray(given.take(members).values, float)[:, kept]
-                _refuse(
-                    name,
-                    members,
-                    problem,
-                    ~((values >= 0) & (values < np.inf)) & ~(np.isnan(values) & drop),
-                    "negative or not finite",
-                )
-                weights = weights * np.nan_to_num(values)
-                extras |= {name: np.nan_to_num(values)} if name == "sampling_weights" else {}
-        for name, value in marked.items():
-            entry = value.take(members)
-            entry = entry.take((slice(None), kept)) if problem.table.has_dropped(name) else entry  # type: ignore[arg-type]
-            if entry.absent is not None or (
-                entry.values.dtype.kind == "f" and not entry.values.__array_namespace__().isfinite(entry.values).all()
-            ):
-                entry, missing = _fill(entry)
-                if weights is not None and name in by_row:
-                    weights, missing = weights * ~(missing & drop), missing & (weights > 0) & (not drop)
-                _refuse(f"data[{name!r}]", members, problem, missing, 'missing (NaN); missing="drop" drops such rows')
-                if entry.is_numeric:
-                    _refuse(f"data[{name!r}]", members, problem, np.isinf(np.asarray(entry.values)), "infinite")
-            entries[name] = entry.values
-        if coding is not None and coding.entry in marked and problem.classes is not None:
-            codes = coding.encode(Entry(entries[coding.entry].reshape(-1)), problem.classes, None)
-            entries[coding.entry] = codes.values.reshape(len(members), -1)
-        if weights is not None:
-            _refuse("The weight", members, problem, ~weights.any(axis=1), "0 in every row")
-        return Piece(entries, weights, extras)
-
-    return Cohort(problem, np.arange(count), fetch, tuple(extreme_members(problem.likelihood, marked)))
-
-
-def _fill(entry: Entry) -> tuple[Entry, np.ndarray]:
-    """Put a complete row of the same member in place of each incomplete one. Also marks those rows."""
-    missing: Any = entry.missing()
-    if missing.ndim == 1:
-        return Entry(np.where(missing, np.zeros((), entry.values.dtype), entry.values)), missing
-    missing = missing.reshape(*missing.shape[:2], -1).any(axis=-1)
-    if not missing.any():
-        return Entry(entry.values), missing
-    rows = np.where(missing, np.argmin(missing, axis=1)[:, None], np.arange(missing.shape[1]))
-    return Entry(np.asarray(entry.values)[np.arange(len(rows))[:, None], rows]), missing
-
-
-def _refuse(what: str, members: np.ndarray, problem: Problem, faults: Any, cause: str) -> None:
-    if faults.any():
-        member, *place = np.unravel_index(np.argmax(faults), faults.shape)
-        rows = problem.table.rows
-        where = f", row {place[0] if rows is None else rows[place[0]]}" if place else ""
-        raise InputError(f"{what} in member {members[member]}{where} is {cause}.")

@@ -87,12 +87,13 @@ def diagnose(probe: Probe, geometry: Geometry) -> Finding:
         # The way down from a degenerate saddle is curved, so no straight probe finds it.
         settings = settings_for(probe.loss, probe.box, 1e-3)
         probe.rise(descend(probe.loss, probe.box, settings, probe.box.clip(np, kick), Log(_KICK_STEPS)).x)
+    unbounded = None if escape is None else _find_escaping(probe, span, escape)
     if probe.lowest < 0:
-        return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference), probe.best)
+        return Finding(firm, loose, unbounded, probe.best)
     if firm.size and geometry.refined:  # the suspects' long columns blur the others
         values, vectors = np.linalg.eigh(restrict(probe.loss, probe.x, firm)[2])
         firm = firm @ (vectors / np.sqrt(values))
-    return Finding(firm, loose, None if escape is None else _main_part(escape * probe.reference))
+    return Finding(firm, loose, unbounded)
 
 
 def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
@@ -165,6 +166,20 @@ def _is_escape(probe: Probe, course: np.ndarray) -> bool:
     return not any(probe.rise(probe.x + times * course) > 0 for times in (0.125, 1, 8, 64, 512))
 
 
+def _find_escaping(probe: Probe, span: np.ndarray, escape: np.ndarray) -> np.ndarray:
+    """Marks the coordinates that can run off, whichever way this search happened to go.
+
+    Those are the ones in loose directions that had curvature before the escape. The other directions are simply flat.
+    """
+    if span.shape[1] > 1:
+        before = restrict(probe.loss, probe.box.clip(np, probe.x - escape), span / probe.reference[:, None])[2]
+        if not np.isfinite(before).all() or not before.any():
+            return _main_part(escape * probe.reference)
+        values, vectors = np.linalg.eigh(before)
+        span = span @ vectors[:, abs(values) > probe.loss.eps**0.75 * abs(values).max()]
+    return np.asarray(np.linalg.norm(span, axis=1) > 100 * _INVOLVED)
+
+
 def _find_wall(probe: Probe, direction: np.ndarray) -> np.ndarray | None:
     """The first point, along a direction of unit length in the reference scale, where the loss has clearly risen."""
     reach = max(1e6, 1e3 * float(np.linalg.norm(probe.x * probe.reference)))
@@ -184,8 +199,7 @@ def _is_open(probe: Probe, direction: np.ndarray) -> bool:
 
 
 def _main_part(scaled: np.ndarray) -> np.ndarray:
-    """Marks the coordinates that move by more than a few of their ordinary standard errors, or by the most."""
-    return np.asarray(abs(scaled) > min(2, abs(scaled).max() / 10))
+    return np.asarray(abs(scaled) > 1e-3 * abs(scaled).max())
 
 
 def _unit(columns: np.ndarray) -> np.ndarray:

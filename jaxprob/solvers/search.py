@@ -71,7 +71,7 @@ def settle(loss: Loss, box: Box, start: np.ndarray, tol: float, log: Log, state:
                 # A wall in the way of some coordinates has cut short the steps of all.
                 walled = box.hold(blocked, x)
                 x = descend(loss, walled, settings_for(loss, walled, tol), x, log).x
-        elif not is_near and (distance > _NEARLY or state.exit != Exit.STALLED):
+        elif not is_near and (distance > _NEARLY or state.exit not in (Exit.STALLED, Exit.STATIONARY)):
             return _unfinished(outcome, geometry, diverging, out_of_steps=not log.remaining)
         else:
             finding = diagnose(Probe(loss, box, state, start, reference), geometry)

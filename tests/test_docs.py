@@ -1,0 +1,24 @@
+"""The examples in the README, the manual and the docstrings run."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("models", "fitting", "uncertainty", "penalties", "batches"))]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_pages(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("module", ["model", "inference.argmax", "inference.simulation"])
+def test_docstrings(module):
+    result = doctest.testmod(importlib.import_module(f"jaxprob.{module}"))
+    assert result.attempted > result.failed == 0
