@@ -324,6 +324,34 @@ def test_cross_validation_by_hand():
     close(result.fit.params["w"], jp.map_estimate(model, data, fixed={"lam": result.best}).params["w"])
 
 
+def test_wide_cross_validation_chooses_by_squared_error():
+    data, folds, values = linear_data(40, 60), np.arange(40) % 4, np.geomspace(1e3, 1e-1, 9)
+    errors = np.empty((40, 9))
+    for fold, j in np.ndindex(4, 9):
+        other = linear_model.Ridge(values[j]).fit(data["X"][folds != fold], data["y"][folds != fold])
+        errors[folds == fold, j] = data["y"][folds == fold] - other.predict(data["X"][folds == fold])
+    result = jp.cross_validate(models.ridge(), data, "lam", values, folds)
+    close(result.mean, -(np.log(2 * np.pi * (errors**2).mean(axis=0)) + 1) / 2, 1e-6)
+
+
+def test_a_grid_follows_the_units():
+    data = linear_data(30, 5)
+    grids = [jp.path(models.ridge(), {**data, "X": unit * data["X"]}, "lam").values for unit in (1, 1e4)]
+    close(grids[1] / grids[0], 1e8, 1e-6)
+
+
+def test_optima_that_are_not_unique():
+    x, _, random = design(80, 6)
+    data = {"X": x, "y": np.argmax(x @ random.normal(size=(6, 4)) + random.gumbel(size=(80, 4)), axis=1)}
+    with pytest.warns(jp.FitWarning, match="Not identified"):
+        fits = jp.path(models.softmax_regression(prior=priors.Laplace()), data, "scale", np.geomspace(0.1, 5, 12))
+    assert fits.converged.all()
+    for fit, scale in zip(fits, fits.values, strict=True):
+        slopes, w = scale * x.T @ (np.eye(4)[data["y"]] - fit.predict(data)), fit.params["w"]
+        close(slopes[w != 0], np.sign(w[w != 0]), 1e-6)
+        assert abs(slopes).max() < 1 + 1e-6
+
+
 def test_folds_are_seeded_stratified_and_keep_clusters_whole():
     data = logistic_data(100, 3)
     data["y"] = 1.0 * (special.expit(data["X"][:, 0]) > np.sort(special.expit(data["X"][:, 0]))[-11])

@@ -107,6 +107,22 @@ def test_profiles_on_bounds_and_at_infinity():
     assert fit.confint(method="profile")["w"].tolist() == [[-np.inf, np.inf]] * 2
 
 
+@pytest.mark.parametrize("density", [logpdf.student_t, jax.scipy.stats.t.logpdf])
+def test_a_profile_brings_another_parameter_back_from_infinity(density):
+    data = {"y": stats.norm.ppf(np.arange(0.5, 60) / 60)}
+    model = jp.Model(
+        lambda p, d: density(d["y"], p["df"], p["at"], p["sd"]), {"df": jp.positive(), "at": 0.0, "sd": jp.positive()}
+    )
+    fit = jp.mle_estimate(model, data)
+    assert fit.params["df"] == np.inf
+    for name, ends in fit.confint(method="profile", names=["at", "sd"]).items():
+        close(
+            [fit.log_likelihood - jp.mle_estimate(model, data, fixed={name: end}).log_likelihood for end in ends],
+            CUTOFF,
+            1e-4,
+        )
+
+
 def binomial_interval(y, n):
     def excess(p):
         return stats.binom.logpmf(y, n, y / n) - stats.binom.logpmf(y, n, p) - CUTOFF

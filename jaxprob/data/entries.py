@@ -25,7 +25,7 @@ class Entry(NamedTuple):
         absent = np.isnan(values) if values.dtype.kind in "fM" else np.zeros(values.shape, bool)
         return absent if self.absent is None else absent | self.absent
 
-    def take(self, rows: np.ndarray) -> "Entry":
+    def take(self, rows: Any) -> "Entry":
         return Entry(self.values[rows], None if self.absent is None else self.absent[rows])
 
 

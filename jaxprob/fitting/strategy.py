@@ -23,7 +23,9 @@ _MOST_GUESSED = 30
 
 
 class Strategy:
-    def __init__(self, loss: Objective, box: Box, request: Request, report: Callable[[int, float], None]) -> None:
+    def __init__(
+        self, loss: Objective, box: Box, request: Request, report: Callable[[int, float], None] = lambda *_: None
+    ) -> None:
         self.loss, self.box, self.request, self.report = loss, box, request, report
         self.l1 = find_l1(loss, box.held)
         self._minibatches = functools.cache(functools.partial(Minibatches, loss.problem))

@@ -20,6 +20,7 @@ from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate
 from jaxprob.objective.problem import Problem
+from jaxprob.parameters.domains import Domain
 from jaxprob.progress import Progress
 from jaxprob.results.fit import Fit
 from jaxprob.results.summary import Summary
@@ -92,14 +93,17 @@ def cross_validate(
         )
         ids = _draw_folds(problem, folds, request.seed) if is_count else _given_folds(problem, folds, data, kept)
         weights = np.ones(problem.length) if problem.weights is None else problem.weights
-        scores, sizes = np.empty((ids.max() + 1, len(values))), np.bincount(ids, weights)
+        held_out, sizes = [], np.bincount(ids, weights)
         frozen, rows = problem.frozen()
         plain = request.replace(model=frozen, data=rows, sampling_weights=None, cluster=None, cov=None, missing="raise")
-        with Progress(progress, "fits", scores.size) as bar:
-            for fold in range(len(scores)):
+        with Progress(progress, "fits", len(sizes) * len(values)) as bar:
+            for fold in range(len(sizes)):
                 sweep = Sweep(plain.replace(weights=weights * (ids != fold)), over)
                 fits = sweep.results(values, lambda done, fold=fold: bar.update(fold * len(values) + done))  # type: ignore[misc]
-                scores[fold] = _score(problem, fits, np.flatnonzero(ids == fold), weights) / sizes[fold]
+                held_out.append(_HeldOut(problem, fits, np.flatnonzero(ids == fold), weights))
+        scale = _collapsing_scale(problem)
+        scales = None if scale is None else _best_scales(held_out, scale)
+        scores = np.array([part.total(scale, scales) for part in held_out]) / sizes[:, None]
         mean = sizes @ scores / sizes.sum()
         stderr = np.sqrt(sizes @ (scores - mean) ** 2 / sizes.sum() / (len(sizes) - 1))
     if not np.isfinite(mean).any():
@@ -149,14 +153,53 @@ def _given_folds(problem: Problem, folds: Any, data: Any, kept: np.ndarray) -> n
     return ids
 
 
-def _score(problem: Problem, fits: list[Fit], rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each fit's log-likelihood of these rows."""
-    table, likelihood = problem.table, problem.model.log_likelihood
-    data = {name: table.source[name] for name in table} | {name: table[name] for name in problem.likelihood.entries}
-    data |= {name: table.take(name, rows) for name in problem.row_entries}
-    leaves = [batched(leaf) for leaf in problem.structure.split(np.stack([fit.elements.values for fit in fits]))]
-    found = evaluate(likelihood, "log_likelihood", problem.structure, leaves, data).reshape(len(fits), -1)
-    if found.shape[1] != len(rows) and np.ptp(weights[rows]):
-        raise InputError("With weights, cross-validation needs a log_likelihood that returns one value per row.")
-    totals = found @ weights[rows] if found.shape[1] == len(rows) else found[:, 0] * weights[rows[0]]
-    return np.where([fit.converged for fit in fits], totals, np.nan)
+class _HeldOut:
+    """One fold's rows, and the estimates that were fitted without them."""
+
+    def __init__(self, problem: Problem, fits: list[Fit], rows: np.ndarray, weights: np.ndarray) -> None:
+        table, self.problem, self.weights = problem.table, problem, weights[rows]
+        self.data = {name: table.source[name] for name in table} | {
+            name: table[name] for name in problem.likelihood.entries
+        }
+        self.data |= {name: table.take(name, rows) for name in problem.row_entries}
+        self.values, self.converged = np.stack([fit.elements.values for fit in fits]), [fit.converged for fit in fits]
+
+    def total(self, element: int | None = None, replacements: np.ndarray | None = None) -> np.ndarray:
+        """Each estimate's log-likelihood of these rows, with one element replaced if that is given."""
+        structure, values, weights = self.problem.structure, self.values.copy(), self.weights
+        if element is not None:
+            values[:, element] = replacements
+        leaves = [batched(leaf) for leaf in structure.split(values)]
+        found = evaluate(self.problem.model.log_likelihood, "log_likelihood", structure, leaves, self.data)
+        found = found.reshape(len(values), -1)
+        if found.shape[1] != len(weights) and np.ptp(weights):
+            raise InputError("With weights, cross-validation needs a log_likelihood that returns one value per row.")
+        return np.where(
+            self.converged, found @ weights if found.shape[1] == len(weights) else found[:, 0] * weights[0], np.nan
+        )
+
+
+def _collapsing_scale(problem: Problem) -> int | None:
+    """The element of the model's one noise scale, if there are so many parameters that its estimate collapses.
+
+    A wide model fits its own rows far better than others, and a score at that scale would reject every useful value.
+    """
+    scales = [
+        leaf for leaf, _, _ in problem.layout.variables if leaf.spec.domain == Domain(0.0) and not leaf.spec.shape
+    ]
+    return scales[0].elements.start if len(scales) == 1 and 2 * problem.layout.dimension >= problem.n_obs else None
+
+
+def _best_scales(held_out: list[_HeldOut], element: int) -> np.ndarray:
+    """For each value, the scale that suits all held-out rows best, by Newton steps on its log."""
+    logs = np.log(np.clip(np.median([part.values[:, element] for part in held_out], axis=0), 1e-30, 1e30))
+    logs[:] = logs.max()
+    for _ in range(30):
+        below, at, above = (
+            sum(part.total(element, np.exp(logs + shift)) for part in held_out) for shift in (-0.01, 0, 0.01)
+        )
+        step = np.nan_to_num(0.005 * (above - below) / abs(above - 2 * at + below))
+        logs += np.clip(step, -1, 1)
+        if abs(step).max() < 1e-3:
+            break
+    return np.asarray(np.exp(logs))

@@ -90,7 +90,18 @@ class Sweep:
         if (first := self._entry()) is not None and self.l1 is not None:
             is_wide = self.l1.mask.sum() >= (self.problem.rows or self.problem.length)
             return np.asarray(first[0] * np.geomspace(1, 1e-2 if is_wide else 1e-4, _COUNT) ** (1 / first[1]))
-        return np.asarray(self.usual * np.geomspace(1e6, 1e-4, _COUNT) ** (1 / power))
+        return np.asarray(self.usual * (self._data_over_prior() * np.geomspace(1e3, 1e-7, _COUNT)) ** (1 / power))
+
+    def _data_over_prior(self) -> float:
+        """The likelihood's mean curvature over the prior's, in the coordinates that the prior bends."""
+        self._hold(self.usual)
+        x = self.box.from_free(np, self.box.to_free(np, self.start))[0]
+        moves = np.random.default_rng(0).choice([-1e-6, 1e-6], (8, len(x))) * (~self.box.held & ~self.box.bounded)
+        slope = self.loss.penalty(x)[1]
+        moves *= self.loss.penalty(x + moves[0])[1] != slope
+        prior = sum(move @ (self.loss.penalty(x + move)[1] - slope) for move in moves)
+        ratio = sum(move @ self.loss.product(x, move) for move in moves) / prior - 1 if prior else 0
+        return float(ratio) if 0 < ratio < np.inf else 1e3
 
     def strengths(self, values: np.ndarray) -> np.ndarray:
         """How hard the prior pulls, at each value, on a point away from its centre."""
@@ -129,7 +140,7 @@ class Sweep:
                         )
                     result = Result(outcome, log, "Newton")
                 else:
-                    result = Strategy(loss, self.box, request, lambda *_: None).run(start)
+                    result = Strategy(loss, self.box, request).run(start)
                 fault = explain_start(self.problem, start) if result.outcome.status == "non_finite" else ""
                 fits[i] = to_fit(loss, self.box, request, result, fault)
                 is_guide = result.outcome.status == "converged" and result.outcome.loose is None
@@ -180,7 +191,7 @@ class Sweep:
         null, value, power = self.box.hold(l1.mask, x), self.usual, 0.0
         for _ in range(20):
             self._hold(value)
-            plain = Strategy(self.loss, null, self.request.replace(solver=None), lambda *_: None)
+            plain = Strategy(self.loss, null, self.request.replace(solver=None))
             x = off_zero(l1, plain.solve(x, None).outcome.x)
             pull, weights = face(self.box, l1, x, self.loss.gradient(x)[1])[3].max(), l1.weights(x)
             self._hold(2 * value)

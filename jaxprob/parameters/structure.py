@@ -71,6 +71,9 @@ class Structure:
             labels += [f"{leaf.path}[{','.join(at)}]" if at else leaf.path for at in itertools.product(*axes)]
         return labels
 
+    def leaf_of(self, element: int) -> Leaf:
+        return next(leaf for leaf in self.leaves if element < leaf.elements.stop)
+
     def assign(self, key: str, value: Any, argument: str) -> list[tuple[int, tuple[int, ...] | None, Any]]:
         """What `key: value` in `init` or `fixed` sets, as (leaf, element or None for the whole, value)."""
         if key in self.trees:

@@ -17,7 +17,9 @@ _NEAR = 1e-5
 def settings_for(loss: Loss, box: Box, tol: float, watchful: bool = True, start: np.ndarray | None = None) -> Settings:
     """`start` is given when the descent begins at the user's own."""
     sizes = 0.0 if start is None else np.where(box.bounded | box.held, 0.0, abs(start))
-    return Settings(tol, loss.eps, bool((box.bounded | box.held).any()), watchful, sizes=sizes)
+    return Settings(
+        tol, loss.eps, bool((box.bounded | box.held | (box.lower > -1) | (box.upper < 1)).any()), watchful, sizes=sizes
+    )
 
 
 def descend(

@@ -40,7 +40,7 @@ class Probe:
         self.lowest, self.best = 0.0, self.x
 
     def is_inside(self, point: np.ndarray) -> bool:
-        return bool(((point >= self.box.lower) & (point <= self.box.upper) | ~self.box.bounded).all())
+        return bool(((self.box.clip(np, point) == point) | (abs(point) > 1e20)).all())
 
     def rise(self, point: np.ndarray) -> float:
         """NaN where the loss cannot be evaluated. Notes the lowest point seen."""

@@ -179,7 +179,7 @@ def _distance(sample: Loss, box: Box, x: np.ndarray, gradient: np.ndarray, curve
     state = newton.begin(
         HOST,
         box,
-        settings_for(sample, box, 0.0)._replace(bounded=True),
+        settings_for(sample, box, 0.0),
         x,
         np.float64(value),
         gradient,

@@ -38,7 +38,7 @@ def find_diverging(be: Backend, box: Box, state: State) -> Array:
     distance = xp.where(xp.isfinite(bound), abs(state.x - bound), abs(state.x))
     slope, bend = abs(state.gradient) * distance, abs(xp.diagonal(state.hessian)) * distance**2
     steep = (slope > 1e-6) & ((bend > 0.1 * slope) | ~xp.isfinite(bound))
-    return box.pressed(state.x, state.gradient) & ~box.held & (steep | ~box.bounded)
+    return box.pressed(state.x, state.gradient) & ~box.held & xp.where(box.bounded, steep, abs(state.x) > 1)
 
 
 def find_collapsed(box: Box, state: State, start: np.ndarray, free: np.ndarray, eps: float) -> np.ndarray | None:

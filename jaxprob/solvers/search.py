@@ -105,7 +105,7 @@ def _is_on_ridge(finding: Finding, state: State, tol: float, eps: float) -> bool
     """Whether all that is left of the slope lies along directions that have no curvature to measure it by."""
     free = finding.root.any(axis=1)
     firm = np.linalg.norm(state.gradient[free] @ finding.root[free])
-    return finding.loose is not None and bool(firm <= slack(HOST, state, tol, eps))
+    return finding.loose is not None and bool(firm <= max(slack(HOST, state, tol, eps), eps**0.4))
 
 
 def _polish(loss: Loss, box: Box, state: State, root: np.ndarray, tol: float) -> np.ndarray:

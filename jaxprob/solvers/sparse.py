@@ -4,6 +4,8 @@ Within one orthant the loss is smooth, and zero is a bound. So each round takes 
 coordinates with their signs fixed; then every coordinate that is zero is checked against its weight.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxprob.solvers.box import Box
@@ -13,6 +15,8 @@ from jaxprob.solvers.search import settle
 from jaxprob.solvers.state import Exit, State
 
 _LARGEST_START = 1000  # non-zero coordinates; a denser start is quicker to rebuild from zero
+_MOST_PASSES = 5
+_NEGLIGIBLE = 1e-8  # log-likelihood units
 _ROUGH = 1e-2  # standard errors, while the working set is still growing
 
 
@@ -72,46 +76,58 @@ def search_sparse(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, l
     x = off_zero(l1, start)
     if log.remaining and np.count_nonzero(l1.mask & (abs(x) > l1.tiny)) > _LARGEST_START:
         x = np.where(l1.mask, l1.tiny, x)
+    for _ in range(_MOST_PASSES):
+        found = _find_support(loss, box, l1, x, tol, log)
+        if found is None:
+            return Outcome(np.where(abs(x) <= l1.tiny, 0, x), loss.gradient(x)[0], "non_finite", np.nan)
+        x, orthant, is_optimal = found
+        is_zero = l1.mask & (abs(x) <= l1.tiny)
+        support = np.flatnonzero(~is_zero & ~box.held)
+        outcome = Outcome(x, loss.gradient(x)[0], "converged", 0.0, np.zeros((len(x), 0)))
+        if support.size:
+            before, outcome = outcome.value, _settle_support(Restricted(loss, l1, x, support), orthant, start, tol, log)
+            x = outcome.x
+            # The checks may move the point, and the zeros must then be checked again.
+            if (l1.mask & (abs(x) <= l1.tiny) & ~is_zero).any() or outcome.value < before - _NEGLIGIBLE:
+                is_optimal = False
+                if log.remaining and outcome.status == "converged":
+                    continue
+        break
+    if not is_optimal and outcome.status == "converged":
+        outcome = outcome._replace(status="stalled" if log.remaining else "max_steps", distance=np.nan)
+    return outcome._replace(zero=is_zero)
+
+
+def _find_support(
+    loss: Loss, box: Box, l1: L1, x: np.ndarray, tol: float, log: Log
+) -> tuple[np.ndarray, Box, bool] | None:
+    """The best point, its orthant, and whether every zero there is optimal. None if the loss is not finite."""
     state: State | None = None
     is_tight, before = False, np.inf
     while True:
         value, gradient = loss.gradient(x)
         if not np.isfinite(value + gradient[~box.held].sum()):
-            return Outcome(np.where(abs(x) <= l1.tiny, 0, x), value, "non_finite", np.nan)
+            return None
         orthant, x, gradient, pull = face(box, l1, x, gradient)
-        is_zero = l1.mask & (abs(x) <= l1.tiny)
         entering = np.flatnonzero(pull > 1 + loss.eps**0.6)
-        # After a round with no steps, what pull is left on its coordinates is within its tolerance.
-        is_still = state is not None and state.steps == 0 and state.exit == Exit.STATIONARY
-        is_stuck = is_still or (state is not None and state.exit != Exit.STATIONARY and value >= before)
-        is_optimal = not entering.size or (is_still and is_tight)
-        if (is_tight and (is_optimal or is_stuck)) or not log.remaining:
-            break
-        room, before = max(10, np.count_nonzero(~is_zero) // 3), value
-        is_tight = is_stuck or not entering.size
-        chosen = ~is_zero & ~box.held
-        chosen[entering[np.argsort(-pull[entering])[:room]]] = True
+        is_stuck = state is not None and (state.steps == 0 or value >= before - 8 * loss.eps * abs(value))
+        if (is_tight and (is_stuck or not entering.size)) or not log.remaining:
+            # A pull that a whole round could gain nothing from is within its tolerance.
+            is_near = state is not None and state.decrement <= max(tol, loss.eps**0.28) and pull.max() < 1 + _ROUGH
+            return x, orthant, not entering.size or (is_tight and is_stuck and is_near)
+        chosen = ~(l1.mask & (abs(x) <= l1.tiny)) & ~box.held
+        chosen[entering[np.argsort(-pull[entering])[: max(10, int(chosen.sum()) // 3)]]] = True
+        is_tight, before = is_stuck or not entering.size, value
         if not chosen.any():
             continue
-        part = Restricted(loss, l1, x, np.flatnonzero(chosen))
-        inner = Box(*(bound[chosen] for bound in orthant))
-        settings = settings_for(part, inner, tol if is_tight else max(tol, _ROUGH), watchful=False)._replace(
-            bounded=True
-        )
+        part, inner = Restricted(loss, l1, x, np.flatnonzero(chosen)), Box(*(bound[chosen] for bound in orthant))
+        settings = settings_for(part, inner, tol if is_tight else max(tol, _ROUGH), watchful=False)
         estimate = l1.hessian.estimate(x, part.index) if part.hessian_cost > 2 else None
-        options = {"estimate": estimate, "end_exact": False, "searching": state is None}
-        state = descend(part, inner, settings, x[chosen], log, to_coordinates=part.embed, **options)  # type: ignore[arg-type]
-        x = part.embed(state.x)
+        options: Any = {"estimate": estimate, "end_exact": False, "searching": state is None}
+        state = descend(part, inner, settings, x[chosen], log, to_coordinates=part.embed, **options)
         if state.exit == Exit.NON_FINITE:
-            return Outcome(x, state.value, "non_finite", np.nan)
-
-    support = ~is_zero & ~box.held
-    outcome = Outcome(x, value, "converged", 0.0, np.zeros((len(x), 0)))
-    if support.any():
-        outcome = _settle_support(Restricted(loss, l1, x, np.flatnonzero(support)), box, start, tol, log)
-    if not is_optimal and outcome.status == "converged":
-        outcome = outcome._replace(status="stalled" if log.remaining else "max_steps", distance=np.nan)
-    return outcome._replace(zero=is_zero)
+            return None
+        x = part.embed(state.x)
 
 
 def _settle_support(part: Restricted, box: Box, start: np.ndarray, tol: float, log: Log) -> Outcome:
