@@ -172,6 +172,11 @@ def test_strengths_that_are_known_only_up_to_a_factor(solver):
     close(fit.derive(lambda params: params["u"][1] / params["u"][0]), (held.params["u"][1], held.stderr["u"][1]), 1e-6)
 
 
+def test_a_flat_direction_between_bounds():
+    model = jp.Model(lambda p, d: logpdf.categorical_logit(d["y"], p["a"]), {"a": jp.interval(-5, 5, 3)})
+    assert (warned(model, {"y": [0, 1, 1, 2, 2, 2]}, "Not identified").flags["a"] == "not_identified").all()
+
+
 def test_a_softmax_with_no_reference():
     model = jp.Model(lambda params, data: logpdf.categorical_logit(data["y"], params["a"]), {"a": jp.real(3)})
     fit = warned(model, {"y": [0, 1, 1, 2, 2, 2]}, "Not identified")

@@ -14,7 +14,7 @@ from jaxprob.parameters.layout import Layout
 from jaxprob.results.elements import FIXED, NONE, UNBOUNDED
 from jaxprob.results.fit import Fit
 from jaxprob.solvers.box import Box
-from jaxprob.solvers.crossing import find_crossing
+from jaxprob.solvers.crossing import find_crossing, solve_crossing
 from jaxprob.solvers.descent import descend, settings_for
 from jaxprob.solvers.protocols import Log, Outcome
 from jaxprob.solvers.state import Exit
@@ -49,6 +49,16 @@ class Slicer:
         is_regular = elements.flags[element] == NONE and 0 < error < np.inf
         stride = reach * error if is_regular else max(abs(origin) / 2, 1e-3)
         last, start, tangent = origin, self.x, self._tangent(element) if is_regular else 0.0
+        if (
+            is_regular
+            and self.is_smooth
+            and leaf.spec.domain.elementwise
+            and np.ndim(tangent)
+            and not self.is_far.any()
+        ):
+            guess, at = self.x + side * stride * tangent, self.problem.layout.owners()[element]
+            if (found := solve_crossing(self.loss, self.box, guess, at, side, self.best, reach)) is not None:
+                return found
 
         def rise(value: float) -> tuple[float, float]:
             nonlocal last, start, tangent

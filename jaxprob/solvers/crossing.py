@@ -4,6 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxprob.solvers.backend import HOST
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.protocols import Loss
+
 _ACCURACY = 1e-8  # in standard errors
 _FARTHEST = 1e8  # strides, beyond which a profile that has not risen is taken never to
 _MOST_TRIALS = 120
@@ -39,6 +43,28 @@ def find_crossing(
         else:
             trial = _between(inside, outside) if np.isfinite(outside) else far
     return np.nan
+
+
+def solve_crossing(loss: Loss, box: Box, x: np.ndarray, at: int, side: int, level: float, reach: float) -> float | None:
+    """The same point, by Newton steps in the coordinate `at` and all others together (Venzon and Moolgavkar, 1988).
+
+    `x` is a guess and `level` the least loss. None if the way there is not plain: a bound, or a loss that is not convex.
+    """
+    others = np.flatnonzero(~box.held & (np.arange(len(x)) != at))
+    for _ in range(8):
+        if (box.clip(np, x) != x).any():
+            return None
+        value, gradient, hessian = loss.hessian(x)
+        whitener = HOST.whiten(hessian[np.ix_(others, others)])
+        slopes, coupling = whitener @ gradient[others], whitener @ hessian[others, at]
+        root, slope = np.sqrt(2 * (value - level) - slopes @ slopes), gradient[at] - coupling @ slopes
+        if not (0 < side * slope < np.inf and slopes @ slopes < 1 and abs(root - reach) < 1):
+            return None
+        step, x = (reach - root) * root / slope, x.copy()
+        x[at], x[others] = x[at] + step, x[others] - (slopes + coupling * step) @ whitener
+        if abs(root - reach) < _ACCURACY**0.5 and slopes @ slopes < _ACCURACY ** (2 / 3):
+            return float(x[at])
+    return None
 
 
 def _between(a: float, b: float) -> float:

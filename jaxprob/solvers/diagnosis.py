@@ -122,21 +122,29 @@ def _split_by_stability(probe: Probe, geometry: Geometry) -> tuple[np.ndarray, n
     basis, weak = basis @ rotation.T, lengths > 3
     across = min(reach, 1e-3) * (basis[:, ~weak] @ scattered(int((~weak).sum())))
     is_firm, own = ~weak, np.sqrt(abs(np.diagonal(state.hessian)))
-
-    def is_inside(move: np.ndarray) -> bool:
-        return probe.is_inside(state.x + move)
-
     for i in np.flatnonzero(weak)[::-1]:
         onward = -np.copysign(reach, state.gradient @ basis[:, i]) * basis[:, i]
         is_firm[i] = is_stable or agrees(whitened_at(onward + across, basis[:, [i]]), 2)
         # Rounding within a row's own derivatives can pass for a steady curvature, but the loss does not follow it.
         if is_firm[i] and np.linalg.norm(basis[:, i] * own) > loss.eps**-0.3:
-            is_firm[i] = not any(
-                probe.rise(state.x + side * basis[:, i]) < 0.1 for side in (1, -1) if is_inside(side * basis[:, i])
-            )
+            is_firm[i] = _rises_as_modelled(probe, basis[:, i])
         if not is_firm[i] and np.count_nonzero(weak[i:] & ~is_firm[i:]) >= 3 * _MOST_LADDERS:
             break  # the rest are weaker still
     return basis[:, is_firm], basis[:, ~is_firm]
+
+
+def _rises_as_modelled(probe: Probe, direction: np.ndarray) -> bool:
+    """Whether the loss rises both ways over one standard error, or over as much of one as the box has room for."""
+    tested = False
+    for move in (direction, -direction):
+        moved = move != 0
+        room = np.where(move > 0, probe.box.upper, probe.box.lower) - probe.x
+        share = min(1.0, 0.99 * (room[moved] / move[moved]).min())
+        if share**2 > 100 * probe.noise:
+            tested = True
+            if probe.rise(probe.x + share * move) < 0.1 * share**2:
+                return False
+    return tested
 
 
 def _find_limit(probe: Probe, involved: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
