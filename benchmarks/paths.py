@@ -112,7 +112,9 @@ def with_glmnet(family, threshold):
 
 
 def workload(title, target, n, d, family):
-    peers = {f"glmnet, thresh {threshold:g}": with_glmnet(family, threshold) for threshold in (1e-8, 1e-10)}
+    # The loosest that are accurate enough, with or without a narrow miss.
+    thresholds = (1e-10, 1e-11) if d > n else (1e-8, 1e-9)
+    peers = {f"glmnet, thresh {threshold:g}": with_glmnet(family, threshold) for threshold in thresholds}
     return Workload(
         f"{title}, 100 values, {n:,} x {d:,}",
         target,

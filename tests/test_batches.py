@@ -284,6 +284,13 @@ def test_groups_of_time_series_are_not_padded():
         close(fit.params["a"], x[1:] @ x[:-1] / (x[:-1] @ x[:-1]))
 
 
+def test_groups_of_a_model_with_a_parameter_per_row():
+    data = {"y": [1, 2, 3, 4], "n": [5, 5, 5, 5]}
+    close(jp.mle_estimate(models.binomial(), data, by=[0, 1, 0, 1]).params["p"], [[0.2, 0.6], [0.4, 0.8]])
+    with pytest.raises(jp.InputError, match="groups of equal size"):
+        jp.mle_estimate(models.binomial(), data, by=[0, 1, 1, 1])
+
+
 def test_a_group_too_small_to_fit():
     with pytest.warns(jp.FitWarning, match="groups 'a'"):
         fits = jp.mle_estimate(normal(), {"y": [1.0, 2, 4], "g": list("abb")}, by="g")

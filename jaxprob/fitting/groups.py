@@ -51,6 +51,10 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
         name: whole.table[name] if name in whole.likelihood.entries else whole.table.source[name]
         for name in whole.table
     }
+    if not is_padded and any(leaf.spec.shape[:1] == (whole.length,) for leaf in whole.structure.leaves):
+        if np.ptp(sizes):
+            raise InputError("This model has a parameter for each row, so by= needs groups of equal size.")
+        model = dataclasses.replace(model, params=request.model.params)
     cohorts = []
     for length in np.unique(lengths):
         members = np.flatnonzero(lengths == length)
@@ -60,7 +64,7 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
         problem.scan()
         problem.classes = whole.classes
         cohorts.append(Cohort(problem, members, functools.partial(fetch, int(length))))
-    return names[present], cohorts, whole
+    return names[present], cohorts, cohorts[0].problem if callable(model.params) else whole
 
 
 def padded_lengths(sizes: np.ndarray) -> np.ndarray:

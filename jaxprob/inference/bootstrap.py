@@ -138,4 +138,5 @@ def _acceleration(problem: Problem, original: Fit) -> np.ndarray:
         influences = np.column_stack([np.bincount(units, weights * column) for column in influences.T])
         weights = np.ones(len(influences))
     influences -= weights @ influences / weights.sum()  # a prior leaves them off centre
-    return np.asarray(weights @ influences**3 / (6 * (weights @ influences**2) ** 1.5))
+    # An element on a bound, or at zero, has no influences.
+    return np.asarray(np.nan_to_num(weights @ influences**3 / (6 * (weights @ influences**2) ** 1.5)))

@@ -96,6 +96,7 @@ class Sweep:
         """The likelihood's mean curvature over the prior's, in the coordinates that the prior bends."""
         self._hold(self.usual)
         x = self.box.from_free(np, self.box.to_free(np, self.start))[0]
+        x = x if self.l1 is None else np.where(self.l1.mask, 2e-6, x)  # so that no move crosses a kink
         moves = np.random.default_rng(0).choice([-1e-6, 1e-6], (8, len(x))) * (~self.box.held & ~self.box.bounded)
         slope = self.loss.penalty(x)[1]
         moves *= self.loss.penalty(x + moves[0])[1] != slope

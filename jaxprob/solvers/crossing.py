@@ -48,7 +48,7 @@ def find_crossing(
 def solve_crossing(loss: Loss, box: Box, x: np.ndarray, at: int, side: int, level: float, reach: float) -> float | None:
     """The same point, by Newton steps in the coordinate `at` and all others together (Venzon and Moolgavkar, 1988).
 
-    `x` is a guess and `level` the least loss. None if the way there is not plain: a bound, or a loss that is not convex.
+    `x` is a guess and `level` the least loss. None if a bound, or a loss that is not convex, is in the way.
     """
     others = np.flatnonzero(~box.held & (np.arange(len(x)) != at))
     for _ in range(8):
