@@ -241,6 +241,16 @@ def test_proximal_steps():
         assert np.array_equal(w == 0, best == 0)
 
 
+def test_a_likelihood_with_kinks_that_cancel_keeps_exact_zeros():
+    def rows(params, data):
+        predictor = data["X"] @ params["w"] + params["b"]
+        return data["y"] * predictor - jnp.maximum(predictor, 0) - jnp.log1p(jnp.exp(-abs(predictor)))
+
+    data = logistic_data(50, 100)
+    model = jp.Model(rows, {"w": jp.real(100), "b": 0.1}, lambda params: -abs(params["w"]) / 3)
+    same_as(jp.map_estimate(model, data), l1_logistic(data, 1 / 3))
+
+
 def test_batches():
     data, lams = linear_data(30, 8), [1.0, 20.0, 1e4]
     fits = jp.map_estimate(models.lasso(), data, fixed={"lam": jp.batched(lams)})

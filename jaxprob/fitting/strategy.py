@@ -35,7 +35,7 @@ class Strategy:
         has_kinks = bool(program.kinks[0] or (program.kinks[1] and self.l1 is None))
         if not has_kinks or self.loss.size > _MOST_ROUNDED or (solver is not None and solver.tol is None):
             return self.solve(start, solver)
-        result = self.solve(start, solver or Newton(max_steps=_PLAIN_STEPS))
+        result = self.solve(start, solver, _PLAIN_STEPS if self.l1 is None else 20 * _PLAIN_STEPS)
         if result.outcome.status in ("non_finite", "unbounded") or self._is_smooth(result.outcome):
             return result
         if solver is not None and not isinstance(solver, Newton):
@@ -45,6 +45,8 @@ class Strategy:
         outcome = round_kinks(self.loss.smoothed, self.box, result.outcome.x, log)
         outcome = outcome._replace(value=self.loss.value(outcome.x))
         # The kinks may only have been on the way.
+        if self.l1 is not None:
+            return Result(outcome, log, "Newton")
         has_worked = outcome.status == "converged"
         plain = search(self.loss, self.box, outcome.x, 1e-9, Log(min(10, log.remaining)) if has_worked else log)
         is_plain = not has_worked or plain.status == "unbounded" or self._is_smooth(plain)
@@ -85,12 +87,13 @@ class Strategy:
             else None
         )
 
-    def solve(self, start: np.ndarray, solver: Solver | None) -> Result:
+    def solve(self, start: np.ndarray, solver: Solver | None, most_steps: int | None = None) -> Result:
         return solve(
             solver,
             self.loss,
             self.box,
             start,
+            most_steps=most_steps,
             l1=self.l1,
             rows=self.loss.problem.rows or 1,
             minibatches=self._minibatches,

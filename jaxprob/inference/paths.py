@@ -25,7 +25,7 @@ from jaxprob.solvers import Newton
 from jaxprob.solvers.dispatch import Result
 from jaxprob.solvers.following import follow
 from jaxprob.solvers.protocols import Log
-from jaxprob.solvers.sparse import face, off_zero, search_sparse
+from jaxprob.solvers.sparse import face, off_zero
 
 _COUNT = 100
 _LARGE, _LARGE_TOL = 2**20, 3e-3  # elements of data, beyond which each further digit costs a pass at every value
@@ -127,21 +127,13 @@ class Sweep:
             for done, i in enumerate(order):
                 self._hold(values[i])
                 start = self._predict(points, values[order[max(done - 2, 0) : done + 1]])
-                if (
-                    l1 is not None
-                    and isinstance(solver, Newton)
-                    and l1.weights(start).any()
-                    and not loss.program.kinks[0]
-                ):
+                result = None
+                if l1 is not None and points and isinstance(solver, Newton):
                     log = Log(solver.max_steps or 0)
-                    outcome = follow(loss, self.box, l1, start, solver.tol or 0, log) if points else None
-                    if outcome is None or request.cov is not None:
-                        outcome = search_sparse(
-                            loss, self.box, l1, start if outcome is None else outcome.x, solver.tol or 0, log
-                        )
-                    result = Result(outcome, log, "Newton")
-                else:
-                    result = Strategy(loss, self.box, request).run(start)
+                    if (outcome := follow(loss, self.box, l1, start, solver.tol or 0, log)) is not None:
+                        result, start = Result(outcome, log, "Newton"), outcome.x
+                if result is None or request.cov is not None:
+                    result = self._strategy().run(start)
                 fault = explain_start(self.problem, start) if result.outcome.status == "non_finite" else ""
                 fits[i] = to_fit(loss, self.box, request, result, fault)
                 is_guide = result.outcome.status == "converged" and result.outcome.loose is None
@@ -159,6 +151,12 @@ class Sweep:
         return PathFit(
             **{f.name: getattr(batch, f.name) for f in dataclasses.fields(batch)}, over=self.over, values=values
         )
+
+    def _strategy(self) -> Strategy:
+        strategy = Strategy(self.loss, self.box, self.request)
+        if strategy.l1 is not None and self.l1 is not None:
+            strategy.l1 = self.l1  # which has the columns that were gathered so far
+        return strategy
 
     @property
     def _elements(self) -> int:

@@ -35,6 +35,7 @@ def solve(
     box: Box,
     start: np.ndarray,
     *,
+    most_steps: int | None,
     l1: L1 | None,
     rows: int,
     minibatches: Callable[[int | None], Minibatches],
@@ -42,7 +43,9 @@ def solve(
     seed: int,
     report: Callable[[int, float], None],
 ) -> Result:
-    limit = Newton.max_steps if solver is None or solver.max_steps is None else solver.max_steps
+    """`most_steps` limits the automatic choice, which then stays with Newton."""
+    limit = most_steps if solver is None else solver.max_steps
+    limit = Newton.max_steps if limit is None else limit
     log = Log(limit or 0, solver is not None and solver.keep_iterates, report)
     name = type(solver or Newton()).__name__
     if box.held.all():
@@ -55,7 +58,7 @@ def solve(
 
     if solver is None:
         tol = _LARGE_DATA_TOL if loss.hessian_cost > 2 else tol
-        if loss.size <= _CHEAP_DENSE and loss.hessian_cost <= _COSTLY:
+        if most_steps or (loss.size <= _CHEAP_DENSE and loss.hessian_cost <= _COSTLY):
             return Result(search(loss, box, start, tol, log, covariance), log, name)
         if loss.size <= _CHEAP_DENSE or (loss.size <= MAX_DENSE / 2 and loss.hessian_cost < loss.size / 4):
             log.max_steps = _FEW_STEPS

@@ -14,6 +14,7 @@ Slot = int
 
 _NARROW = frozenset(map(np.dtype, ("float32", "float16")))
 _DENSITIES = os.path.join("jaxprob", "logpdf", "")
+_KINKED = "laplace "  # the one density with a kink
 _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
 
 
@@ -143,7 +144,8 @@ class Graph:
 
     def _inline(self, closed: Any, inputs: Sequence[Slot], is_smooth: bool = False) -> list[Slot]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        is_smooth = is_smooth or _DENSITIES in str(jaxpr.debug_info.func_src_info)
+        source = str(jaxpr.debug_info.func_src_info)
+        is_smooth = is_smooth or (_DENSITIES in source and not source.startswith(_KINKED))
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             slots[var] = self.add_slot(var.aval)

@@ -59,7 +59,7 @@ def _gap(graph: Graph, node: Node, known: dict[Slot, Any]) -> Any:
 
 def _argument(graph: Graph, node: Node) -> tuple[tuple[Slot, ...], Callable[..., Any]] | None:
     """The values, and the function of them, that changes sign at an operation's kink; None if it has none."""
-    if node.name == "abs" and not _is_only_tested(graph, node):
+    if node.name == "abs" and not node.is_smooth and not _is_only_tested(graph, node):
         return node.inputs, lambda a: a
     if node.is_smooth:
         return None
