@@ -43,7 +43,7 @@ def sandwich_root(
             factor = weight * (extras["sampling_weights"][..., rows] if "sampling_weights" in extras else 1)
             meat += (slopes * factor[..., None]).swapaxes(-1, -2) @ slopes
     if clustered:
-        count = np.count_nonzero(seen, axis=-1)[..., None, None]
+        count = np.count_nonzero(seen, axis=-1, keepdims=True)[..., None]
         meat = sums.swapaxes(-1, -2) @ sums * np.where(count > 1, count / np.maximum(count - 1, 1), np.nan)
     is_finite = np.isfinite(meat).all(axis=(-2, -1), keepdims=True)
     values, vectors = np.linalg.eigh(np.where(is_finite, meat, 0.0))
