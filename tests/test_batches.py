@@ -335,7 +335,10 @@ def test_float32():
     close((narrow.params["w"] - wide.params["w"]) / wide.stderr["w"], 0, 1e-4)
 
 
-def test_an_interrupt_stops_the_work():
+def test_an_interrupt_stops_the_work(request):
+    # A shell's background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     calls = []
 
     def work(item):
