@@ -51,6 +51,8 @@ class Model:
         bias_reducing: the prior only corrects the likelihood's bias, as Jeffreys' does. It identifies no
             reference element, and standard errors leave it out.
         notes: `fit ->` extra lines for the summary.
+        latent: the parameter that `empirical_bayes` integrates out by default.
+        marginal: `(params, data) ->` the log of that integral in closed form, per row or in total.
     """
 
     log_likelihood: Callable[[Any, Any], Any]
@@ -66,9 +68,11 @@ class Model:
     prior_inputs: Callable[[Any, Any], Data] | None = None
     bias_reducing: bool = False
     notes: Callable[[Any], list[str]] | None = None
+    latent: str | None = None
+    marginal: Callable[[Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("log_likelihood", "log_prior", "predict", "simulate", "prior_inputs", "notes"):
+        for name in ("log_likelihood", "log_prior", "predict", "simulate", "prior_inputs", "notes", "marginal"):
             function = getattr(self, name)
             if not callable(function) and (function is not None or name == "log_likelihood"):
                 raise InputError(f"{name} must be a function, not {function!r:.80}.")

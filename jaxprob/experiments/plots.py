@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.experiments.extras import require
 from jaxprob.experiments.report import is_pooled, select
 from jaxprob.experiments.study import Study
+from jaxprob.extras import require
 from jaxprob.results.fit import normal_quantile
 
 _NAMES = {"estimate": "Estimate", "bias": "Bias", "variance": "Variance", "rmse": "RMSE", "coverage": "Coverage"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.experiments.extras import require
 from jaxprob.experiments.study import Study
 from jaxprob.experiments.sums import POOLED, Tally
+from jaxprob.extras import require
 from jaxprob.results.summary import align, number
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

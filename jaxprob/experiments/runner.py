@@ -8,12 +8,12 @@ from typing import Any
 
 from jaxprob.errors import require_choice
 from jaxprob.experiments.config import blame, read_config
-from jaxprob.experiments.extras import require
 from jaxprob.experiments.folder import PLOTS, RECORD, TABLE, Folder, describe_run
 from jaxprob.experiments.plots import draw
 from jaxprob.experiments.report import summarise, tabulate, to_csv
 from jaxprob.experiments.study import Study, plan
 from jaxprob.experiments.sums import Tally
+from jaxprob.extras import require
 from jaxprob.progress import Progress
 from jaxprob.results.fit import normal_quantile
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxprob.errors import InputError, name_some, suggest
 from jaxprob.experiments.config import Section, read_bytes, require_known
-from jaxprob.experiments.extras import require
+from jaxprob.extras import require
 
 _FILE_KEYS = ("separator", "decimal", "encoding", "skip_rows")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"]  # not pandas's list, in which "None" is missing

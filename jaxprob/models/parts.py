@@ -20,12 +20,17 @@ def require_prior(prior: Any, kind: type[Prior]) -> None:
         raise InputError(f"This model's prior must be jp.priors.{' or '.join(options)}(...), not {prior!r:.80}.")
 
 
-def prior_on(name: str, prior: Prior | None, kind: type[Prior]) -> dict[str, Any]:
-    """The arguments of `Model` that put `prior` on one parameter."""
+def prior_on(name: str, prior: Prior | None, kind: type[Prior], marginal: Any) -> dict[str, Any]:
+    """The arguments of `Model` that put a conjugate `prior` on one parameter."""
     if prior is None:
         return {}
     require_prior(prior, kind)
-    return {"log_prior": lambda params: prior.log_density(params[name], params), "hyper": prior.hyper}
+    return {
+        "log_prior": lambda params: prior.log_density(params[name], params),
+        "hyper": prior.hyper,
+        "latent": name,
+        "marginal": marginal,
+    }
 
 
 def column(data: Any, name: str) -> Array:

@@ -25,7 +25,7 @@ def coefficient_prior(prior: CoefficientPrior | None, standardize: bool, informa
             "prior_inputs": _design,
             "bias_reducing": True,
         }
-    return {"hyper": prior.hyper, **standardised(prior.log_density, standardize)}
+    return {"hyper": prior.hyper, "latent": "w", **standardised(prior.log_density, standardize)}
 
 
 def standardised(log_density: Callable[[Array, Any], Array], standardize: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jax import random
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
+from jaxprob.models import conjugate
 from jaxprob.models.parts import column, prior_on
 from jaxprob.parameters.specs import simplex, unit_interval
 from jaxprob.priors import Beta, Dirichlet
@@ -23,7 +24,7 @@ def bernoulli(prior: Beta | None = None, *, classes: Sequence[Any] | None = None
         predict=lambda params, data: params["p"],
         simulate=lambda key, params, data: {"y": 1 * random.bernoulli(key, params["p"], (len(data["y"]),))},
         classes=Classes("y", classes, count=2),
-        **prior_on("p", prior, Beta),
+        **prior_on("p", prior, Beta, conjugate.beta_bernoulli),
     )
 
 
@@ -35,13 +36,13 @@ def binomial(prior: Beta | None = None) -> Model:
         predict=lambda params, data: params["p"] * column(data, "n"),
         simulate=lambda key, params, data: {"y": random.binomial(key, column(data, "n"), params["p"]).astype(int)},
         independent_rows=True,
-        **prior_on("p", prior, Beta),
+        **prior_on("p", prior, Beta, conjugate.beta_binomial),
     )
 
 
 def categorical(prior: Dirichlet | None = None, *, classes: Sequence[Any] | None = None) -> Model:
     """y ~ Categorical(p). `classes` lists the labels, so that one that never occurs can have a probability."""
-    arguments = prior_on("p", prior, Dirichlet)
+    arguments = prior_on("p", prior, Dirichlet, conjugate.dirichlet_categorical)
     count = np.size(prior.alpha) if prior is not None and np.ndim(prior.alpha) else None
     return Model(
         lambda params, data: logpdf.categorical(data["y"], params["p"]),

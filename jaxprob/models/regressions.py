@@ -12,10 +12,11 @@ from jax import Array, random
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
+from jaxprob.models.conjugate import normal_regression
 from jaxprob.models.parts import coefficients, column, draw_poisson, linear_predictor
 from jaxprob.models.penalties import coefficient_prior, standardised
 from jaxprob.parameters.specs import positive
-from jaxprob.priors import CoefficientPrior
+from jaxprob.priors import CoefficientPrior, Normal
 
 
 def linear_regression(
@@ -28,13 +29,21 @@ def linear_regression(
         predict=linear_predictor,
         simulate=_draw_normal,
         notes=_unbiased_variance,
+        marginal=normal_regression(lambda params: params["scale"] / params["sigma"])
+        if isinstance(prior, Normal) and not standardize
+        else None,
         **coefficient_prior(prior, standardize, lambda params, predictor: jnp.ones_like(predictor)),
     )
 
 
 def ridge(lam: float = 1.0, *, intercept: bool = True, standardize: bool = False) -> Model:
     """Its MAP minimises sum((y - X w - b)**2) + lam * sum(w**2): the prior is w ~ N(0, sigma**2 / lam)."""
-    return _penalised(lambda w, sigma, lam: logpdf.normal(w, 0.0, sigma / jnp.sqrt(lam)), lam, intercept, standardize)
+    model = _penalised(lambda w, sigma, lam: logpdf.normal(w, 0.0, sigma / jnp.sqrt(lam)), lam, intercept, standardize)
+    return (
+        model
+        if standardize
+        else dataclasses.replace(model, marginal=normal_regression(lambda params: params["lam"] ** -0.5))
+    )
 
 
 def lasso(lam: float = 1.0, *, intercept: bool = True, standardize: bool = False) -> Model:
@@ -51,7 +60,7 @@ def _penalised(
 
     model = linear_regression(intercept=intercept)
     return dataclasses.replace(
-        model, hyper={"lam": positive(init=lam)}, penalised=True, **standardised(log_density, standardize)
+        model, hyper={"lam": positive(init=lam)}, penalised=True, latent="w", **standardised(log_density, standardize)
     )
 
 

@@ -203,7 +203,8 @@ def _find_wall(probe: Probe, direction: np.ndarray) -> np.ndarray | None:
 def _is_open(probe: Probe, direction: np.ndarray) -> bool:
     """Whether a direction can be followed for ever without meeting a bound."""
     box, main = probe.box, _main_part(direction * probe.reference)
-    return not (main & np.isfinite(np.where(direction > 0, box.ceiling, box.floor))).any()
+    ahead: np.ndarray = np.where(direction > 0, box.ceiling, box.floor)
+    return not np.isfinite(ahead[main]).any()
 
 
 def _main_part(scaled: np.ndarray) -> np.ndarray:

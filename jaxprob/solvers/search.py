@@ -123,9 +123,11 @@ def _polish(loss: Loss, box: Box, state: State, root: np.ndarray, tol: float) ->
 
 def _reference(box: Box, state: State, start: np.ndarray, peak: np.ndarray) -> np.ndarray:
     """For each coordinate, the reciprocal of a change that would ordinarily matter."""
-    own = np.sqrt(abs(np.diagonal(state.hessian)))
-    size = np.where(box.bounded, np.maximum(abs(state.x), abs(start)), np.maximum(abs(state.x), 1))
-    return np.maximum(np.where(box.bounded, own, peak), 1 / np.where(size > 1e-60, size, 1))
+    own, magnitude = np.sqrt(abs(np.diagonal(state.hessian))), abs(np.asarray(state.x))
+    size: np.ndarray = np.maximum(magnitude, np.where(box.bounded, abs(start), 1.0))
+    size[~(size > 1e-60)] = 1
+    usual: np.ndarray = np.where(box.bounded, own, peak)
+    return np.maximum(usual, 1 / size)
 
 
 def _level_slope(geometry: Geometry, state: State, reference: np.ndarray, eps: float) -> float:
