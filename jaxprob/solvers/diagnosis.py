@@ -203,8 +203,7 @@ def _find_wall(probe: Probe, direction: np.ndarray) -> np.ndarray | None:
 def _is_open(probe: Probe, direction: np.ndarray) -> bool:
     """Whether a direction can be followed for ever without meeting a bound."""
     box, main = probe.box, _main_part(direction * probe.reference)
-    ahead: np.ndarray = np.where(direction > 0, box.ceiling, box.floor)
-    return not np.isfinite(ahead[main]).any()
+    return not (main & (((direction > 0) & (box.ceiling < np.inf)) | ((direction < 0) & (box.floor > -np.inf)))).any()
 
 
 def _main_part(scaled: np.ndarray) -> np.ndarray:
