@@ -8,7 +8,7 @@ import numpy as np
 from jaxprob.errors import InputError
 from jaxprob.results.elements import AT_BOUND
 from jaxprob.results.fit import Fit
-from jaxprob.results.summary import Summary, align
+from jaxprob.results.summary import Summary, cut_short, number, probability
 
 _SLACK = 1e-6  # by which rounding may put the restricted fit above the full one
 
@@ -19,6 +19,25 @@ class LikelihoodRatio(NamedTuple):
     statistic: Any
     df: Any
     pvalue: Any
+
+    def summary(self) -> Summary:
+        statistic, df, pvalue = np.broadcast_arrays(*map(np.atleast_1d, self))
+        is_batch, valid = np.ndim(self.pvalue) > 0, pvalue[~np.isnan(pvalue)]
+
+        def row(i: int) -> list[str]:
+            return [str(i) * is_batch, number(statistic[i], 6), str(df[i]), probability(pvalue[i])]
+
+        rows = [["", "statistic", "df", "p-value", ""], *cut_short(range(len(pvalue)), row, 10)]
+        if not is_batch:
+            return Summary(["Likelihood-ratio test"], rows)
+        heading = f"Likelihood-ratio tests: {len(pvalue):,} pairs of fits, {len(valid):,} with a p-value"
+        return Summary([heading], rows, [f"{(valid < 0.05).sum():,} of the {len(valid):,} p-values are below 0.05."])
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
 
 def lr_test(restricted: Fit, full: Fit) -> LikelihoodRatio:
@@ -86,10 +105,13 @@ class Comparison(NamedTuple):
             rows.append(
                 [name, str(self.n_params[i]), *(f"{v:.2f}" for v in (self.log_likelihood[i], *numbers)), self.notes[i]]
             )
-        return Summary("\n".join(align(rows)))
+        return Summary(rows=rows)
 
     def __repr__(self) -> str:
         return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
 
 def compare(fits: Mapping[str, Fit] | list[Fit] | None = None, /, **named: Fit) -> Comparison:

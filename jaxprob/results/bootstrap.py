@@ -1,6 +1,5 @@
 """The result of a bootstrap."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from jaxprob.errors import InputError, require_choice
 from jaxprob.results.batch import BatchFit
 from jaxprob.results.elements import FIXED, NOT_IDENTIFIED
 from jaxprob.results.fit import Fit, normal_quantile
-from jaxprob.results.summary import ESTIMATORS, MOST_ROWS, Summary, align, number
+from jaxprob.results.summary import ESTIMATORS, Summary, element_rows, number, tails
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -59,22 +58,17 @@ class BootstrapFit(BatchFit):
     def summary(self, level: float = 0.95) -> Summary:
         """The original estimates, with the replicates' bias, spread and percentile intervals."""
         ends, original = self._interval_ends(level, "percentile"), self.original.elements
-        rows = [["", "estimate", "bias", "std. error", f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%", ""]]
-        for i, label in enumerate(self.structure.labels[:MOST_ROWS]):
-            draws, is_fixed = self._draws(i), original.flags[i] == FIXED
+
+        def cells(i: int) -> list[str]:
+            draws, estimate = self._draws(i), number(original.values[i], 6)
+            if original.flags[i] == FIXED:
+                return [estimate, *[""] * 4, "fixed"]
             with np.errstate(invalid="ignore"):
-                spread = (
-                    [draws.mean() - original.values[i], draws.std(ddof=1), *ends[i]] if len(draws) > 1 else [np.nan] * 4
-                )
-            rows.append(
-                [
-                    label,
-                    number(original.values[i], 6),
-                    *("" if is_fixed else number(v, 4) for v in spread),
-                    "fixed" * int(is_fixed),
-                ]
-            )
+                spread = [draws.mean() - original.values[i], draws.std(ddof=1), *ends[i]] if len(draws) > 1 else []
+            return [estimate, *(number(value, 4) for value in spread)]
+
         heading = (
             f"{ESTIMATORS[self.estimator]}, bootstrap: {len(self):,} replicates, {self.converged.sum():,} converged"
         )
-        return Summary("\n".join([heading, "", *align(rows), "", textwrap.fill(self.trouble(), 100)]).rstrip())
+        header = ["", "estimate", "bias", "std. error", *tails(level), ""]
+        return Summary([heading], [header, *element_rows(self.structure, cells)], [self.trouble()])
