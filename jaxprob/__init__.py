@@ -1,6 +1,6 @@
 """Maximum-likelihood and MAP estimates, with checked convergence and standard errors, for any JAX likelihood."""
 
-from jaxprob import logpdf, models, priors, solvers
+from jaxprob import logpdf, models, plots, priors, solvers
 from jaxprob.data.batched import batched
 from jaxprob.data.classes import Classes
 from jaxprob.errors import FitWarning, InputError
@@ -41,6 +41,7 @@ __all__ = [
     "models",
     "ordered",
     "path",
+    "plots",
     "positive",
     "priors",
     "real",

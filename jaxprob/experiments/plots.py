@@ -12,21 +12,13 @@ import numpy as np
 from jaxprob.experiments.report import is_pooled, select
 from jaxprob.experiments.study import Study
 from jaxprob.extras import require
+from jaxprob.plots.canvas import COLOURS, GUIDE, STYLE, is_geometric
 from jaxprob.results.fit import normal_quantile
 
 _NAMES = {"estimate": "Estimate", "bias": "Bias", "variance": "Variance", "rmse": "RMSE", "coverage": "Coverage"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv"
 _MOST_PANELS, _MOST_TICKS = 24, 8
-_STYLE = {
-    "text.parse_math": False,  # names are the user's, and may hold a $
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.titlesize": "medium",
-    "grid.color": "0.92",
-}
+_STYLE = STYLE | {"text.parse_math": False}  # names are the user's, and may hold a $
 
 
 def draw(study: Study, table: Any) -> Iterator[tuple[str, bytes]]:
@@ -58,7 +50,7 @@ def _figure(study: Study, rows: Any, measure: str, estimators: list[str]) -> Any
         axes.set_title(", ".join([parameter, *(f"{k} = {v}" for k, v in zip(others, point, strict=True))]))
         axes.set(xlabel=across if i + width >= count else None, ylabel=None if i % width else _NAMES[measure])
         positions = _lay_out_x(axes, rows[across].unique().tolist())
-        for (k, name), colour in zip(enumerate(estimators), itertools.cycle(_COLOURS)):
+        for (k, name), colour in zip(enumerate(estimators), itertools.cycle(COLOURS)):
             line = panel[panel["estimator"] == name]
             if len(line):
                 x = line[across].map(positions).to_numpy(float)
@@ -94,8 +86,7 @@ def _lay_out_x(axes: Any, values: list[Any]) -> dict[Any, float]:
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: i for i, value in enumerate(values)}
     ordered = sorted(values)
-    # A grid of growing gaps is geometric, and its median lies low in its range.
-    if ordered[0] > 0 and ordered[-1] >= 8 * ordered[0] and np.median(ordered) < 0.3 * ordered[-1]:
+    if is_geometric(ordered):
         axes.set_xscale("log")
     ticks = ordered[:: ceil(len(ordered) / _MOST_TICKS)]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
@@ -105,7 +96,7 @@ def _lay_out_x(axes: Any, values: list[Any]) -> dict[Any, float]:
 
 def _lay_out_y(axes: Any, values: Any, measure: str, level: float) -> None:
     if measure not in ("variance", "rmse"):
-        axes.axhline(level if measure == "coverage" else 0, color="0.4", linewidth=0.8, linestyle="--", zorder=1.8)
+        axes.axhline(level if measure == "coverage" else 0, **GUIDE)
     elif values.min() > 0 and values.max() > 10 * values.min():
         ticker = require("matplotlib.ticker")
         axes.set_yscale("log")
