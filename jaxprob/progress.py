@@ -23,9 +23,10 @@ class Progress:
         if time.monotonic() < self._shown_from:
             return
         if self._bar is None:
-            from tqdm import tqdm
+            from tqdm import tqdm  # plain text: tqdm.auto would warn in a notebook without ipywidgets
 
-            self._bar = tqdm(total=self._total, initial=done, unit=f" {self._unit}", leave=False)
+            # With miniters=1 the bar keeps moving when a batch reaches its slow members.
+            self._bar = tqdm(total=self._total, initial=done, unit=f" {self._unit}", leave=False, miniters=1)
         if loss is not None:
             self._bar.set_postfix_str(f"objective {loss:.8g}", refresh=False)
         self._bar.update(done - self._bar.n)
