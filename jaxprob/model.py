@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jaxprob.data.classes import Classes
+from jaxprob.data.table import Table
 from jaxprob.errors import InputError, require_choice
 
 Params = Mapping[str, Any]
@@ -42,6 +43,9 @@ class Model:
         hyper: specs of hyperparameters. Their values arrive in `params`, held at their `init`.
         predict: `(params, data) ->` predictions, for `Fit.predict`.
         simulate: `(key, params, data) ->` a dict of new entries.
+        formulas: entries to build from a frame's columns: `{"X": "~ age + C(sex)", "group": "factor(subject)"}`.
+            A fit's `coding` serves too, and keeps that fit's levels and transforms.
+        context: the functions and constants that the formulas name. By default, those where the model is made.
         independent_rows: True vouches that each row's value depends on that row alone, where the trace does
             not show it. False says that it does not.
         classes: turns the class labels in one entry into codes 0..C-1.
@@ -61,8 +65,10 @@ class Model:
     hyper: Params | None = None
     predict: Callable[[Any, Any], Any] | None = None
     simulate: Callable[[Any, Any, Any], Data] | None = None
-    _: KW_ONLY
+    formulas: Any = None
     independent_rows: bool | None = None
+    _: KW_ONLY
+    context: Mapping[str, Any] | None = None
     classes: Classes | None = None
     penalised: bool = False
     prior_inputs: Callable[[Any, Any], Data] | None = None
@@ -80,6 +86,27 @@ class Model:
         if not callable(self.params):
             object.__setattr__(self, "params", _FrozenDict(require_specs(self.params, "params")))
         object.__setattr__(self, "hyper", _FrozenDict(require_specs(self.hyper or {}, "hyper")))
+        if self.formulas is not None:
+            from jaxprob.formulas.coding import Coding
+            from jaxprob.formulas.reading import capture, check_formulas
+
+            if not isinstance(self.formulas, Coding):
+                check_formulas(self.formulas)
+                object.__setattr__(self, "formulas", _FrozenDict(self.formulas))
+                object.__setattr__(
+                    self, "context", _FrozenDict(capture(self.formulas) if self.context is None else self.context)
+                )
+
+
+def open_table(model: Model, data: Any, traced: bool = False) -> Table:
+    """The data as the model sees it."""
+    return Table(data, model.classes, traced).with_formulas(model.formulas, model.context)
+
+
+def open_coding(model: Model, data: Any) -> Any:
+    """The coding of the model's formulas on this data, before it has learnt anything. None without formulas."""
+    formulas = open_table(model, data).formulas
+    return formulas and formulas.plan
 
 
 def require_model(model: Any) -> None:

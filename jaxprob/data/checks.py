@@ -39,8 +39,9 @@ def complete_rows(table: Table, names: Iterable[str], length: int) -> np.ndarray
 
 def per_row(values: Any, what: str, table: Table) -> Entry:
     """An argument with one value per row, given as an array or as the name of an entry."""
-    if isinstance(values, str) and values not in table:
-        raise InputError(f"{what} names the entry {values!r}, which the data does not have. {suggest(values, table)}")
+    if isinstance(values, str) and values not in table.given:
+        advice = suggest(values, table.given)
+        raise InputError(f"{what} names the entry {values!r}, which the data does not have. {advice}")
     entry = to_entry(table.source[values] if isinstance(values, str) else values, what)
     if entry.values.ndim != 1:
         raise InputError(f"{what} must have one value per row, not shape {entry.values.shape}.")

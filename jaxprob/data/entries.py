@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxprob.data.text import factorise
 from jaxprob.errors import TRACER_ADVICE, InputError
 
 # A sparse matrix is made dense only up to this many elements (1 GiB of float64).
@@ -48,6 +49,10 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "dtypes")
 
 
+def is_series(value: Any) -> bool:
+    return hasattr(value, "to_frame") and hasattr(value, "name")
+
+
 def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
     """Convert an array, list, series, frame or sparse matrix. `what` names it in errors."""
     if isinstance(value, jax.core.Tracer):
@@ -60,7 +65,7 @@ def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
         return Entry(np.asarray(value.filled(0)), np.ma.getmaskarray(value))
     if is_frame(value):
         return _from_frame(value, what)
-    if hasattr(value, "to_frame") and hasattr(value, "name"):
+    if is_series(value):
         return _from_series(value)
     if hasattr(value, "toarray"):
         if np.prod(value.shape, dtype=float) > MAX_DENSIFIED:
@@ -78,6 +83,10 @@ def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
 def _from_series(series: Any) -> Entry:
     if isinstance(series.dtype, np.dtype) and series.dtype != object:
         return Entry(series.to_numpy())
+    if (found := factorise(series)) is not None and (
+        levels := _from_objects(np.array(found.levels, object))
+    ).values.size:
+        return Entry(levels.values[found.codes], found.codes < 0 if found.codes.min(initial=0) < 0 else None)
     import narwhals  # only frames need it
 
     column = narwhals.from_native(series.to_series() if hasattr(series, "to_series") else series, series_only=True)

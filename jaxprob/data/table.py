@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxprob.data.classes import Classes
 from jaxprob.data.entries import Entry, is_array, is_frame, take_rows, to_entry
 from jaxprob.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from jaxprob.formulas.binding import Binding
 
 
 class Table(Mapping[str, Any]):
@@ -19,7 +22,7 @@ class Table(Mapping[str, Any]):
         if data is None:
             data = {}
         elif is_frame(data):
-            self._names = dict.fromkeys(data.columns)
+            self.given = dict.fromkeys(data.columns)
         elif isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
         elif not isinstance(data, Mapping):
@@ -27,12 +30,36 @@ class Table(Mapping[str, Any]):
                 f'data must be a mapping of arrays, such as {{"y": y}}, or a frame, not a {type(data).__name__}.'
             )
         if not is_frame(data):
-            self._names = dict.fromkeys(data)
+            self.given = dict.fromkeys(data)
+        self._names = self.given  # the user's entries, and then those that formulas build
+        self.formulas: Binding | None = None
         self.source, self.coding, self.traced = data, coding, traced
         self.rows: np.ndarray | None = None  # the numbers of the rows that are kept, if not all are
         self.source_length = 0
         self._whole: dict[str, Entry] = {}
         self._entries: dict[str, Entry] = {}
+
+    def with_formulas(self, formulas: Any, context: Mapping[str, Any] | None = None) -> "Table":
+        """This new table with the entries that a model's formulas, or a fit's coding, build from its columns."""
+        if formulas:
+            from jaxprob.formulas.binding import Binding
+
+            self.formulas = Binding.open(formulas, context, self.source, self.coding.entry if self.coding else None)
+            plan = self.formulas.plan
+            self._names = dict.fromkeys([*(name for name in self.given if name not in plan.hidden), *plan])
+            if "y" in plan.parts and plan.parts["y"].is_learnt and not self.given.keys() >= set(plan.columns(["y"])):
+                del self._names["y"]  # new rows have no outcome
+        return self
+
+    @property
+    def built(self) -> list[str]:
+        """The entries that formulas build."""
+        return [] if self.formulas is None else [name for name in self.formulas.plan if name in self]
+
+    def to_dict(self, converted: Iterable[str]) -> dict[str, Any]:
+        """Plain data, with these entries and the built ones as the model sees them, and the others as given."""
+        names = {*converted, *self.built}
+        return {name: self[name] if name in names else self.source[name] for name in self}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -50,24 +77,35 @@ class Table(Mapping[str, Any]):
         return self[name] if name in self._names else default
 
     def column_names(self, name: str) -> list[str] | None:
-        """The names of an entry's columns, if it is a frame."""
-        return [str(column) for column in self.source[name].columns] if is_frame(self.source[name]) else None
+        """The names of an entry's columns, if it is a frame or a formula's design matrix."""
+        if self.formulas is not None and name in self.built:
+            return self.formulas.learnt(name).column_names(name)
+        is_named = isinstance(self.source, Mapping) and is_frame(self.source[name])
+        return [str(column) for column in self.source[name].columns] if is_named else None
+
+    def levels(self, name: str) -> list[Any]:
+        """The levels behind the codes of an entry that a formula such as "factor(subject)" builds."""
+        if self.formulas is None or name not in self.built or not (found := self.formulas.learnt(name).levels(name)):
+            raise InputError(f'data[{name!r}] has no levels. Build it with formulas={{"{name}": "factor(column)"}}.')
+        return found
 
     def frame_columns(self, names: Iterable[str]) -> dict[str, list[str]]:
-        return {
-            name: columns for name in names if isinstance(self.source, Mapping) and (columns := self.column_names(name))
-        }
+        return {name: columns for name in self._from_mapping(names) if (columns := self.column_names(name))}
+
+    def _from_mapping(self, names: Iterable[str]) -> list[str]:
+        """Those that the user gave as they are, in a mapping."""
+        return [name for name in names if isinstance(self.source, Mapping) and name in self and name not in self.built]
 
     def is_setting(self, name: str) -> bool:
         """Whether an entry is a Python value, such as a number of groups, that functions see as it is."""
-        return name in self and isinstance(self.source, Mapping) and isinstance(self.source[name], int | str | None)
+        return bool(self._from_mapping([name])) and isinstance(self.source[name], int | str | None)
 
     def is_ready(self, name: str) -> bool:
         """Whether an entry is a numeric array that can be offered to a function at no cost."""
         if name in self._entries:
             return self._entries[name].is_numeric
-        is_plain = self.rows is None and isinstance(self.source, dict) and is_array(self.source[name])
-        return is_plain and not (self.coding and name == self.coding.entry)
+        is_plain = self.rows is None and isinstance(self.source, dict) and name not in self.built
+        return is_plain and is_array(self.source[name]) and not (self.coding and name == self.coding.entry)
 
     @property
     def converted(self) -> list[str]:
@@ -92,14 +130,17 @@ class Table(Mapping[str, Any]):
     def keep(self, mask: np.ndarray) -> "Table":
         """This table with only the marked rows, in every entry that is as long as the mask."""
         table = Table(self.source, self.coding, self.traced)
-        table._whole = self._whole
+        table._whole, table._names = self._whole, self._names
+        table.formulas = self.formulas and self.formulas.keep(mask)
         table.source_length = len(mask) if self.rows is None else self.source_length
         table.rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
         return table
 
     def has_dropped(self, name: str) -> bool:
         """Whether rows are left out of this entry."""
-        return self.rows is not None and self._convert(name).values.shape[:1] == (self.source_length,)
+        return self.rows is not None and (
+            name in self.built or self._convert(name).values.shape[:1] == (self.source_length,)
+        )
 
     def take(self, name: str, rows: np.ndarray) -> Any:
         """Some rows of an entry, by an array of positions of any shape."""
@@ -111,7 +152,10 @@ class Table(Mapping[str, Any]):
 
     def require_aligned(self, names: Iterable[str]) -> None:
         """Rows are paired by position, which pandas objects with the same index in another order would not expect."""
-        sources = {name: self.source[name] for name in names} if isinstance(self.source, Mapping) else {}
+        names = [*self._from_mapping(names), *(self.formulas.plan.columns() if self.formulas else ())]
+        sources: dict[str, Any] = (
+            {name: self.source.get(name) for name in names} if isinstance(self.source, Mapping) else {}
+        )
         indexes = [(name, value.index) for name, value in sources.items() if hasattr(value, "iloc")]
         for name, index in indexes[1:]:
             first, other = indexes[0]
@@ -127,10 +171,12 @@ class Table(Mapping[str, Any]):
     def _convert(self, name: str) -> Entry:
         if name not in self._names:
             raise InputError(f"The model reads data[{name!r}], which is not there. {suggest(name, self._names)}")
+        if self.formulas is not None and name in self.built:  # from the rows that are kept
+            return to_entry(self.formulas.build(name), f"data[{name!r}]")
         if name not in self._whole:
             self._whole[name] = to_entry(self.source[name], f"data[{name!r}]", self.traced)
         return self._whole[name]
 
     def _kept(self, name: str) -> Entry:
         entry = self._convert(name)
-        return entry.take(self.rows) if self.rows is not None and self.has_dropped(name) else entry
+        return entry.take(self.rows) if name not in self.built and self.has_dropped(name) else entry

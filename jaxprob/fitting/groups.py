@@ -46,11 +46,8 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
         return Piece({name: whole.table.take(name, rows) for name in by_row}, weights, extras)
 
     # Every group has the parameters and the classes of the whole, and its rows have been checked there.
-    model = dataclasses.replace(request.model, params=whole.declared, classes=None)
-    shared = {
-        name: whole.table[name] if name in whole.likelihood.entries else whole.table.source[name]
-        for name in whole.table
-    }
+    model = dataclasses.replace(request.model, params=whole.declared, classes=None, formulas=None)
+    shared = whole.table.to_dict(whole.likelihood.entries)
     if not is_padded and any(leaf.spec.shape[:1] == (whole.length,) for leaf in whole.structure.leaves):
         if np.ptp(sizes):
             raise InputError("This model has a parameter for each row, so by= needs groups of equal size.")
@@ -62,7 +59,7 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
         options = {"use_prior": request.estimator == "MAP", "init": request.init, "fixed": request.fixed}
         problem = Problem(model, shared | first, **options)  # type: ignore[arg-type]
         problem.scan()
-        problem.classes = whole.classes
+        problem.classes, problem.coding = whole.classes, whole.coding
         cohorts.append(Cohort(problem, members, functools.partial(fetch, int(length))))
     return names[present], cohorts, cohorts[0].problem if callable(model.params) else whole
 

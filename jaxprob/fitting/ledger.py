@@ -69,6 +69,7 @@ class Ledger:
                     elements.root[i, :, : fit.elements.root.shape[1]] = fit.elements.root
             self.histories.append((np.array([i]), fit.history[None]))
         fits = [self.alone[i] for i in range(count)] if len(self.alone) == count else []
+        marginals = [fit.log_marginal_likelihood for fit in fits]
         is_whole = np.allclose(self.n_obs, self.n_obs.round(), rtol=1e-12, atol=0)
         return BatchFit(
             model=self.request.model,
@@ -91,6 +92,9 @@ class Ledger:
             starts=[fit.starts for fit in fits] if self.request.starts > 1 else None,
             dropped=problem.dropped,
             classes=problem.classes,
+            coding=problem.coding,
+            log_marginal_likelihood=np.array(marginals) if fits and None not in marginals else None,
+            integrated=fits[0].integrated if fits else (),
             columns=problem.table.frame_columns(problem.likelihood.entries),
             rows_key=problem.rows_key,
             groups=groups,

@@ -119,6 +119,7 @@ def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: s
         iterates=iterates,
         dropped=problem.dropped,
         classes=problem.classes,
+        coding=problem.coding,
         point=outcome,
         rows_key=problem.rows_key,
         columns=problem.table.frame_columns(problem.likelihood.entries),

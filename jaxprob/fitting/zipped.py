@@ -11,7 +11,8 @@ from jaxprob.data.entries import Entry
 from jaxprob.errors import InputError
 from jaxprob.fitting.cohorts import Cohort, Piece
 from jaxprob.fitting.request import Request
-from jaxprob.objective.evaluation import extreme_members
+from jaxprob.model import Model, open_coding
+from jaxprob.objective.evaluation import extreme_members, marked_entries
 from jaxprob.objective.problem import Problem
 
 
@@ -31,8 +32,12 @@ def zipped_cohort(request: Request, count: int) -> Cohort:
 
     # The first member stands for all, with none of its own rows left out.
     first = {name: _fill(value.take(np.array([0])))[0].values[0] for name, value in marked.items()}
+    model = request.model
+    if model.formulas:
+        coding, marked = marked_entries(data, open_coding(model, request.data))
+        model = dataclasses.replace(model, formulas=coding)
     problem = request.replace(
-        model=_with_all_classes(request, marked),
+        model=_with_all_classes(model, marked),
         data={**data, **first} if marked else request.data,
         init=member_of(request.init, 0),
         fixed=member_of(request.fixed, 0),
@@ -44,14 +49,14 @@ def zipped_cohort(request: Request, count: int) -> Cohort:
     return Cohort(problem, np.arange(count), source.fetch, tuple(extreme_members(problem.likelihood, marked)))
 
 
-def _with_all_classes(request: Request, marked: Mapping[str, Batched]) -> Any:
+def _with_all_classes(model: Model, marked: Mapping[str, Batched]) -> Model:
     """The model, with the classes of all members together."""
-    coding = request.model.classes
+    coding = model.classes
     if coding is None or coding.entry not in marked:
-        return request.model
+        return model
     values, absent = marked[coding.entry].entry
     classes = coding.find(Entry(values.reshape(-1), None if absent is None else absent.ravel()))
-    return dataclasses.replace(request.model, classes=dataclasses.replace(coding, values=classes.tolist()))
+    return dataclasses.replace(model, classes=dataclasses.replace(coding, values=classes.tolist()))
 
 
 class _Source:

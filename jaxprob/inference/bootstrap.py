@@ -74,7 +74,9 @@ def bootstrap(
         kept = kept.replace(weights=Batched(Entry(_Resamples(problem, replicates, seed))))
     fits = run(kept, progress)
     fields: dict[str, Any] = {field.name: getattr(fits, field.name) for field in dataclasses.fields(fits)}
-    fields.update(model=model, dropped=original.dropped)
+    known: dict[str, Any] = {"model": model, "coding": original.coding, "columns": original.columns}
+    alone = {i: dataclasses.replace(fit, **known) for i, fit in fits.alone.items()}
+    fields.update(known, dropped=original.dropped, alone=alone)
     with runtime.precision(request.dtype):
         acceleration = _acceleration(problem, original)
     result = BootstrapFit(**fields, original=original, acceleration=acceleration)

@@ -158,9 +158,7 @@ class _HeldOut:
 
     def __init__(self, problem: Problem, fits: list[Fit], rows: np.ndarray, weights: np.ndarray) -> None:
         table, self.problem, self.weights = problem.table, problem, weights[rows]
-        self.data = {name: table.source[name] for name in table} | {
-            name: table[name] for name in problem.likelihood.entries
-        }
+        self.data = table.to_dict(problem.likelihood.entries)
         self.data |= {name: table.take(name, rows) for name in problem.row_entries}
         self.values, self.converged = np.stack([fit.elements.values for fit in fits]), [fit.converged for fit in fits]
 

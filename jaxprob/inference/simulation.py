@@ -9,9 +9,9 @@ import numpy as np
 from jaxprob.data.batched import Batched, batched, count_members, member_of
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError, name_some, require_count
-from jaxprob.model import Model, require_model
+from jaxprob.model import Model, open_coding, require_model
 from jaxprob.objective import runtime
-from jaxprob.objective.evaluation import evaluate
+from jaxprob.objective.evaluation import evaluate, marked_entries
 from jaxprob.parameters.layout import list_changes
 from jaxprob.parameters.specs import fit_shape
 from jaxprob.parameters.structure import Structure
@@ -26,7 +26,7 @@ def simulate(
 
     Replicate `i` depends only on `seed` and `first + i`, so a large study can be simulated in parts. Values in
     `params` and entries of `data` may be batched too. A model with no design, such as a coin, takes its number of
-    rows from the length of `data["y"]`.
+    rows from the length of `data["y"]`. The outcome of a formula is returned under its own name there.
 
     >>> import jaxprob as jp
     >>> coins = jp.simulate(jp.models.bernoulli(), {"p": 0.3}, {"y": np.zeros(50)}, replicates=1000)
@@ -41,7 +41,9 @@ def simulate(
         raise InputError("This model has no simulate function. Give it one: Model(..., simulate=...).")
     if count_members(params=params, data=data) not in (None, replicates):
         raise InputError(f"Batched values need one member for each of the {replicates} replicates.")
-    table = Table(member_of(data, 0), model.classes)
+    whole = open_coding(model, data)
+    coding = _without_absent_outcome(marked_entries(data, whole)[0], Table(data))
+    table = Table(member_of(data, 0), model.classes).with_formulas(coding)
     declared, classes = _declare(model, params, table)
     structure = Structure(declared, {**(model.hyper or {}), _SEED: 0.0, _REPLICATE: 0.0})
     leaves: list[Any] = [leaf.spec.init if leaf.is_hyper else None for leaf in structure.leaves]
@@ -68,14 +70,24 @@ def simulate(
             raise InputError(f'simulate must return a dict of entries, such as {{"y": y}}, not {drawn!r:.80}.')
         return dict(drawn)
 
-    given = {name: data[name] for name in table}
-    if model.classes is not None and model.classes.entry in given:  # only its length can matter
+    given = {name: data[name] for name in table.given}
+    if model.classes is not None and model.classes.entry in given.keys() - table.built:  # only its length can matter
         given[model.classes.entry] = np.zeros(len(member_of(given[model.classes.entry], 0)), int)
     with runtime.precision(np.dtype(float)):
-        drawn = evaluate(draw_one, "simulate", structure, leaves, given)
+        drawn = evaluate(draw_one, "simulate", structure, leaves, given, coding)
     if model.classes is not None and classes is not None and model.classes.entry in drawn:
         drawn[model.classes.entry] = classes[drawn[model.classes.entry].astype(np.intp, copy=False)]
-    return {name: data[name] for name in table} | batched(drawn)
+    if whole is not None:  # what a formula would build goes where that formula finds it
+        homes = {name: whole.source_of(name) if name in whole.parts else name for name in drawn}
+        if unplaced := [name for name, home in homes.items() if home is None]:
+            raise InputError(f"simulate draws {unplaced[0]!r}, which a formula builds. Draw its columns instead.")
+        drawn = {homes[name]: values for name, values in drawn.items()}
+    return {name: data[name] for name in table.given} | batched(drawn)
+
+
+def _without_absent_outcome(coding: Any, table: Table) -> Any:
+    is_absent = coding is not None and "y" in coding.parts and not all(name in table for name in coding.columns(["y"]))
+    return coding.without("y") if is_absent else coding
 
 
 def _declare(model: Model, params: Mapping[str, Any], table: Table) -> tuple[Mapping[str, Any], np.ndarray | None]:

@@ -33,6 +33,16 @@ def prior_on(name: str, prior: Prior | None, kind: type[Prior], marginal: Any) -
     }
 
 
+def read_formula(formula: str | None, intercept: bool) -> tuple[dict[str, str] | None, bool]:
+    """A regression's `formulas`, and whether it has an intercept."""
+    if formula is None:
+        return None, intercept
+    from jaxprob.formulas.reading import read_regression
+
+    text, intercept = read_regression(formula, intercept)
+    return {"X": text}, intercept
+
+
 def column(data: Any, name: str) -> Array:
     """An entry with one value per row, whether it has shape (n,) or (n, 1)."""
     values = jnp.asarray(data[name])

@@ -25,9 +25,11 @@ from jaxprob.tracing.trace import Trace, trace, working_dtype
 PIECE_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}
 
 
-def evaluate(function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any) -> Any:
-    """`function(params, data)` as NumPy, with the data checked as it is for a fit."""
-    traced, entries, count = _prepare(function, what, structure, leaves, data)
+def evaluate(
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any, coding: Any = None
+) -> Any:
+    """`function(params, data)` as NumPy, with the data checked as it is for a fit. `coding` is a fit's."""
+    traced, entries, count = _prepare(function, what, structure, leaves, data, coding)
 
     def call(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
         return traced.graph.evaluate(traced.known(leaves, entries, constants))
@@ -36,11 +38,16 @@ def evaluate(function: Callable[..., Any], what: str, structure: Structure, leav
 
 
 def linearise(
-    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any, coding: Any = None
 ) -> tuple[Any, Any, bool]:
     """As `evaluate`; also the Jacobian, whose last axis runs over all elements, and whether the function is linear."""
     traced, entries, count = _prepare(
-        lambda *given: jax.tree.map(lambda v: jnp.asarray(v, float), function(*given)), what, structure, leaves, data
+        lambda *given: jax.tree.map(lambda v: jnp.asarray(v, float), function(*given)),
+        what,
+        structure,
+        leaves,
+        data,
+        coding,
     )
 
     def both(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
@@ -62,24 +69,29 @@ def linearise(
 
 
 def _prepare(
-    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any
+    function: Callable[..., Any], what: str, structure: Structure, leaves: Sequence[Any], data: Any, coding: Any
 ) -> tuple[Trace, list[Any], int | None]:
     """The trace, the checked entries that it reads, and the number of members."""
     count = count_members(params=dict(enumerate(leaves)), data=data)
-    table = Table(member_of(data, 0))
+    coding, marked = marked_entries(data, coding)
+    table = Table(member_of(data, 0)).with_formulas(coding)
     traced = trace(function, what, structure, table)
-    marked = {
-        name: value
-        for name, value in (data.items() if isinstance(data, Mapping) else ())
-        if isinstance(value, Batched) and name in traced.entries
-    }
+    marked = {name: value for name, value in marked.items() if name in traced.entries}
     require_finite(table, traced.entries)
     require_finite(Table({name: values.entry.values for name, values in marked.items()}), marked)
     for member in extreme_members(traced, marked):
-        require_indices_in_range(
-            traced, Table(member_of(data, member)), lambda: [member_of(leaf, 0) for leaf in leaves]
-        )
+        own = Table(member_of(data, member)).with_formulas(coding) if member else table
+        require_indices_in_range(traced, own, lambda: [member_of(leaf, 0) for leaf in leaves])
     return traced, [marked[name] if name in marked else table[name] for name in traced.entries], count
+
+
+def marked_entries(data: Any, coding: Any) -> tuple[Any, dict[str, Batched]]:
+    """The entries that are batched, as given or built from batched columns; and the coding, having built those."""
+    marked = {name: v for name, v in (data.items() if isinstance(data, Mapping) else ()) if isinstance(v, Batched)}
+    if coding is None or not marked:
+        return coding, marked
+    coding, built = coding.build_batched(data)
+    return coding, {name: value for name, value in marked.items() if name not in coding.parts} | built
 
 
 def extreme_members(traced: Trace, marked: Mapping[str, Batched]) -> set[int]:

@@ -14,10 +14,11 @@ import numpy as np
 from jaxprob.data.checks import complete_rows, require_finite, to_weights
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError
-from jaxprob.model import Model, require_specs
+from jaxprob.model import Model, open_table, require_specs
 from jaxprob.objective.program import Inputs, Program
 from jaxprob.parameters.layout import Layout
 from jaxprob.parameters.structure import Structure
+from jaxprob.tracing.labels import label_specs
 from jaxprob.tracing.output import check_output, expose_rows
 from jaxprob.tracing.rows import Axes, DependentRows, find_row_axes
 from jaxprob.tracing.trace import Trace, retrace, trace, working_dtype
@@ -29,6 +30,7 @@ LARGEST_SCANNED = 2**20
 class Problem:
     """Build and use it inside `runtime.precision`. It holds traces, so no result may keep it."""
 
+    declared: Mapping[str, Any]
     structure: Structure
     likelihood: Trace
     length: int  # rows in the data
@@ -49,14 +51,21 @@ class Problem:
     ) -> None:
         """`extras` are arrays that stay aligned with the rows. `traced` lets entries be JAX tracers."""
         self.model, self.dtype = model, working_dtype(float)
-        self.table = Table(data, model.classes, traced)
+        self.table = open_table(model, data, traced)
         self.extras = dict(extras or {})
         self.weights = None if weights is None else to_weights(weights, self.table, drop_missing)
         self.dropped = np.empty(0, int)  # rows with a missing value
         self._resized: dict[tuple[int, bool], tuple[Trace, Axes]] = {}
         self._select_rows(drop_missing)
+        # What the formulas have learnt from the rows that count, with which to build the entries of other rows.
+        self.coding = self.table.formulas and self.table.formulas.learnt(*self.table.built)
+        self._label_parameters()
         self.unscanned = list(self.likelihood.entries) if not drop_missing else []
-        self.scan(name for name in self.unscanned if self.table[name].size <= LARGEST_SCANNED)
+        self.scan(
+            name
+            for name in self.unscanned
+            if self.table[name].size <= LARGEST_SCANNED or self.table.entry(name).absent is not None
+        )
 
         self.prior = self._trace_prior() if use_prior else None
         leaves = [] if self.prior is None or model.bias_reducing else self.prior.leaves
@@ -73,8 +82,7 @@ class Problem:
     def for_member(self, entries: Mapping[str, Any], weights: Any, extras: Any, start: Any, held: Any) -> "Problem":
         """This problem with other values of the same shapes, which are taken as checked."""
         member, table = copy.copy(self), self.table
-        read = {name: table[name] for name in self.likelihood.entries}
-        member.table = Table({**{name: table.source[name] for name in table}, **read, **entries})
+        member.table = Table({**table.to_dict(self.likelihood.entries), **entries})
         member.weights, member.extras, member.unscanned = weights, extras, []
         member.n_obs = self.n_obs if weights is None else float(weights.sum())
         member.layout = self.layout.at(start, held)
@@ -84,14 +92,17 @@ class Problem:
         return member
 
     def frozen(self) -> tuple[Model, Any]:
-        """The model with these parameters and classes whatever rows it is given, and the data that count."""
+        """The model with these parameters and classes whatever rows it is given, and the data that count.
+
+        Formulas are spent: their entries are in the data, and `coding` builds those of other rows.
+        """
         model, table = self.model, self.table
         coding = model.classes and dataclasses.replace(model.classes, values=table.classes.tolist())
         data = table.source
-        if table.rows is not None:
-            data = {name: data[name] for name in table} | {name: table[name] for name in self.likelihood.entries}
+        if table.rows is not None or table.formulas is not None:
+            data = table.to_dict(self.likelihood.entries)
             data |= {} if coding is None else {coding.entry: table.classes[table[coding.entry]]}
-        return dataclasses.replace(model, params=self.declared, classes=coding), data
+        return dataclasses.replace(model, params=self.declared, classes=coding, formulas=None), data
 
     def scan(self, names: Iterable[str] | None = None) -> None:
         """Refuse non-finite values in these entries, or in all that are not scanned yet."""
@@ -171,6 +182,15 @@ class Problem:
     def whole(self) -> Inputs:
         return self.inputs(self.likelihood, (self.table[name] for name in self.likelihood.entries), self.weights)
 
+    def _label_parameters(self) -> None:
+        table, coding = self.table, self.coding
+        columns = {name: found for name in self.likelihood.entries if (found := table.column_names(name))}
+        levels = {name: found for name in table.built if coding and (found := coding.levels(name))}
+        if columns or levels:
+            specs = self.structure.to_dict(label_specs(self.likelihood, self.structure, columns, levels))
+            self.declared = {name: specs[name] for name in self.declared}
+            self.structure = Structure(self.declared, self.model.hyper or {})
+
     def _trace_prior(self) -> Trace | None:
         if (log_prior := self.model.log_prior) is None:
             return None
@@ -241,6 +261,8 @@ class Problem:
 
     def _trace(self, drop_missing: bool) -> None:
         model = self.model
+        if drop_missing and self.table.formulas is not None:
+            self._drop_missing(self.table.formulas.complete())
         if model.classes is not None:
             self._require_rows([model.classes.entry])
         self.declared = self._declare(model.params, drop_missing) if callable(model.params) else model.params

@@ -16,7 +16,16 @@ from jaxprob.results.elements import FIXED, FLAGS, NONE, NOT_IDENTIFIED
 from jaxprob.results.fit import Fit, normal_quantile
 from jaxprob.results.summary import ESTIMATORS, MOST_ROWS, Summary, align, number
 
-_PER_MEMBER = ("status", "message", "log_likelihood", "log_posterior", "n_obs", "n_params", "steps")
+_PER_MEMBER = (
+    "status",
+    "message",
+    "log_likelihood",
+    "log_posterior",
+    "log_marginal_likelihood",
+    "n_obs",
+    "n_params",
+    "steps",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,11 +51,12 @@ class BatchFit(Fit):
         if isinstance(at, int) and at in self.alone:
             return dataclasses.replace(self.alone[at], profiler=self.profiler and self.profiler.member(at))
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(Fit)}
-        fields |= {name: fields[name][at] for name in (*_PER_MEMBER, "history")}
+        per_member = [name for name in _PER_MEMBER if fields[name] is not None]
+        fields |= {name: fields[name][at] for name in (*per_member, "history")}
         fields["elements"] = jax.tree.map(lambda part: part[at], self.elements)
         fields["profiler"] = self.profiler and self.profiler.member(at)
         if isinstance(at, int):
-            fields |= {name: np.asarray(fields[name]).item() for name in _PER_MEMBER}
+            fields |= {name: np.asarray(fields[name]).item() for name in per_member}
             return Fit(**fields | {"history": fields["history"][: fields["steps"]]})
         fields["iterates"] = jax.tree.map(lambda values: values[at], self.iterates)
         fields["starts"] = self.starts and [self.starts[i] for i in at]

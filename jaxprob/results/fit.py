@@ -29,19 +29,21 @@ class Fit:
         message: the status in words, with the parameters concerned and what to try.
         log_likelihood: with all constants.
         log_posterior: the log-likelihood plus the log-prior that was used.
+        log_marginal_likelihood: after `empirical_bayes`, with the parameters in `integrated` integrated out.
         n_obs: rows used, or the sum of their weights.
         n_params: parameters estimated, less those that the data cannot tell apart.
         history: the objective, which is minus `log_posterior`, at each step.
         iterates: with `keep_iterates=True`, the parameters after each step.
         dropped: the numbers of the rows that `missing="drop"` left out.
         classes: the class labels in the order of their codes, for a model that has them.
+        coding: what the model's formulas learnt from the fitted rows, with which `predict` codes new ones.
         starts: with `starts=k`, the fit from each start.
     """
 
     model: Model
     structure: Structure
     elements: Elements
-    estimator: str  # "MLE" or "MAP"
+    estimator: str  # "MLE", "MAP" or "EB"
     solver: str
     cov: str | None  # "observed", "sandwich" or "clustered"
     status: Any  # these are numbers or text in one fit, and arrays in a batch
@@ -52,6 +54,9 @@ class Fit:
     n_params: Any
     steps: Any
     history: np.ndarray
+    log_marginal_likelihood: Any = None
+    integrated: tuple[str, ...] = ()
+    coding: Any = None
     iterates: dict[str, Any] | None = None
     dropped: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     classes: np.ndarray | None = None
@@ -96,12 +101,16 @@ class Fit:
         return self.elements.covariance
 
     @property
+    def _maximum(self) -> Any:
+        return self.log_likelihood if self.log_marginal_likelihood is None else self.log_marginal_likelihood
+
+    @property
     def aic(self) -> Any:
-        return 2 * self.n_params - 2 * self.log_likelihood
+        return 2 * self.n_params - 2 * self._maximum
 
     @property
     def bic(self) -> Any:
-        return np.log(np.where(self.n_obs, self.n_obs, np.nan)) * self.n_params - 2 * self.log_likelihood
+        return np.log(np.where(self.n_obs, self.n_obs, np.nan)) * self.n_params - 2 * self._maximum
 
     def confint(
         self, level: float = 0.95, method: str = "wald", names: str | Sequence[str] | None = None
@@ -174,7 +183,7 @@ class Fit:
         reach, predict = normal_quantile(level), self._predictor
         with runtime.precision(self.elements.values.dtype):
             values, jacobians, is_linear = linearise(
-                predict, "predict", self.structure, self._leaves, self._in_fitted_order(data)
+                predict, "predict", self.structure, self._leaves, self._in_fitted_order(data), self.coding
             )
             errors = jax.tree.map(self._propagate, jacobians)
             return jax.tree.map(lambda value, error: _band(value, reach * error, is_linear), values, errors)
@@ -188,7 +197,9 @@ class Fit:
     def predict(self, data: Any) -> Any:
         """The model's `predict` function at the estimate, as NumPy."""
         with runtime.precision(self.elements.values.dtype):
-            return evaluate(self._predictor, "predict", self.structure, self._leaves, self._in_fitted_order(data))
+            return evaluate(
+                self._predictor, "predict", self.structure, self._leaves, self._in_fitted_order(data), self.coding
+            )
 
     def _in_fitted_order(self, data: Any) -> Any:
         """Frames matched by their column names to those that were fitted."""
