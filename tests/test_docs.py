@@ -8,11 +8,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("models", "fitting", "uncertainty", "penalties", "batches"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("models", "formulas", "fitting", "uncertainty", "penalties", "batches")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_pages(page):
+def test_pages(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "example"})
