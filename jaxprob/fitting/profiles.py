@@ -1,7 +1,7 @@
 """Profile-likelihood intervals and curves, for one fit or each member of a batch."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,8 @@ from jaxprob.fitting.slices import Slicer
 from jaxprob.objective import runtime
 from jaxprob.results.elements import FIXED
 from jaxprob.results.fit import Fit
-
-
-class Profile(NamedTuple):
-    values: np.ndarray
-    log_posterior: np.ndarray  # the log-likelihood, for an MLE
-    deviance: np.ndarray  # twice the drop from the maximum, to compare with a chi-square on one degree of freedom
+from jaxprob.results.profile import Profile
+from jaxprob.results.summary import label_of
 
 
 class Profiler:
@@ -56,7 +52,7 @@ class Profiler:
                 start = slicer.x
                 for i in np.flatnonzero(side)[np.argsort(abs(values[side] - estimate))]:
                     drops[i], _, start = slicer.rise(element, values[i], start)
-        return Profile(values, fit.log_posterior - drops, 2 * drops)
+        return Profile(values, fit.log_posterior - drops, 2 * drops, label_of(fit.structure, element))
 
     def _slicers(self, fit: Any) -> Iterator[Slicer]:
         request = self.request

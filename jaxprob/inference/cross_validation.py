@@ -1,13 +1,13 @@
 """Choosing a hyperparameter by the log-likelihood of held-out rows."""
 
 import dataclasses
-import textwrap
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxprob import plots
 from jaxprob.data.batched import batched
 from jaxprob.data.checks import to_codes
 from jaxprob.data.table import Table
@@ -23,11 +23,11 @@ from jaxprob.objective.problem import Problem
 from jaxprob.parameters.domains import Domain
 from jaxprob.progress import Progress
 from jaxprob.results.fit import Fit
-from jaxprob.results.summary import Summary
+from jaxprob.results.summary import Summarised, Summary, number
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CrossValidation:
+class CrossValidation(Summarised):
     """Attributes:
     values: of the hyperparameter.
     mean: for each, the held-out log-likelihood per row. NaN where some fold's fit did not converge.
@@ -50,19 +50,20 @@ class CrossValidation:
     folds: np.ndarray
 
     def summary(self) -> Summary:
-        lines = [f"Cross-validation of {self.over} over {len(self.values)} values, {len(self.scores)} folds"]
+        rows = [["", self.over, "held-out log-likelihood per row", "std. error", ""]]
         for name, value in (("best", self.best), ("one_se", self.one_se)):
             i = np.argmax(self.values == value)
-            lines.append(
-                f"{name:>6} = {value:.6g}: held-out log-likelihood {self.mean[i]:.5g} per row, std. error "
-                f"{self.stderr[i]:.2g}"
-            )
-        if len(self.values) > 2 and self.best in (self.values.min(), self.values.max()):
-            lines.append(textwrap.fill("The best value is at an end of the grid, so one beyond it may be better.", 100))
-        return Summary("\n".join(lines))
+            rows.append([name, number(value, 6), number(self.mean[i], 5), number(self.stderr[i], 2)])
+        is_at_end = len(self.values) > 2 and self.best in (self.values.min(), self.values.max())
+        return Summary(
+            [f"Cross-validation of {self.over} over {len(self.values)} values, {len(self.scores)} folds"],
+            rows,
+            ["The best value is at an end of the grid, so one beyond it may be better."] if is_at_end else [],
+        )
 
-    def __repr__(self) -> str:
-        return str(self.summary())
+    def plot(self, **options: Any) -> Any:
+        """The held-out log-likelihood at each value, by `jp.plots.cross_validation`."""
+        return plots.cross_validation(self, **options)
 
 
 def cross_validate(

@@ -48,7 +48,7 @@ def belongs_to(structure: Structure, names: Iterable[str]) -> np.ndarray:
 
 def maximised(fit: Any) -> np.ndarray:
     """Marks the elements that are neither held nor, unless that leaves none, integrated out."""
-    marks = fit.elements.estimated & ~belongs_to(fit.structure, getattr(fit, "integrated", ()))
+    marks = fit.elements.estimated & ~belongs_to(fit.structure, fit.integrated)
     return np.asarray(marks if marks.any() else fit.elements.estimated)
 
 

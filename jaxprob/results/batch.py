@@ -1,20 +1,20 @@
 """The result of many fits."""
 
 import dataclasses
-import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxprob import plots
 from jaxprob.data.batched import batched
 from jaxprob.errors import name_some
 from jaxprob.results.elements import FIXED, FLAGS, NONE, NOT_IDENTIFIED
 from jaxprob.results.fit import Fit, normal_quantile
-from jaxprob.results.summary import ESTIMATORS, MOST_ROWS, Summary, align, number
+from jaxprob.results.summary import ESTIMATORS, Summary, element_rows, number, spaced, tails
 
 _PER_MEMBER = (
     "status",
@@ -93,24 +93,31 @@ class BatchFit(Fit):
         normal_quantile(level)
         good = self.converged
         values, flags, errors = self.elements.values[good], self.elements.flags[good], self.elements.stderr[good]
-        tails = 50 - 50 * level, 50 + 50 * level
-        rows = [["", "mean", "std. dev.", "mean std. error", f"{tails[0]:g}%", "median", f"{tails[1]:g}%", ""]]
+
+        def cells(i: int) -> list[str]:
+            column = np.where(flags[:, i] == NOT_IDENTIFIED, np.nan, values[:, i])
+            spread = np.nanmean(column), np.nanstd(column, ddof=1), np.nanmean(errors[:, i])
+            quantiles = np.nanpercentile(column, [50 - 50 * level, 50, 50 + 50 * level], method="nearest")
+            counts = np.bincount(flags[:, i], minlength=len(FLAGS))
+            marks = [
+                FLAGS[k] if k == FIXED else f"{counts[k]:,} {FLAGS[k]}" for k in np.flatnonzero(counts) if k != NONE
+            ]
+            return [*(number(value, 4) for value in (*spread, *quantiles)), ", ".join(marks)]
+
+        lower, upper = tails(level)
+        rows = [["", "mean", "std. dev.", "mean std. error", lower, "median", upper, ""]]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # columns with nothing finite
-            for i, label in enumerate(self.structure.labels[:MOST_ROWS] if good.any() else []):
-                column = np.where(flags[:, i] == NOT_IDENTIFIED, np.nan, values[:, i])
-                spread = np.nanmean(column), np.nanstd(column, ddof=1), np.nanmean(errors[:, i])
-                quantiles = np.nanpercentile(column, [tails[0], 50, tails[1]], method="nearest")
-                counts = np.bincount(flags[:, i], minlength=len(FLAGS))
-                marks = [
-                    FLAGS[k] if k == FIXED else f"{counts[k]:,} {FLAGS[k]}" for k in np.flatnonzero(counts) if k != NONE
-                ]
-                rows.append([label, *(number(value, 4) for value in (*spread, *quantiles)), ", ".join(marks)])
+            rows += element_rows(self.structure, cells, self.integrated) if good.any() else []
         low, high = self.n_obs.min(), self.n_obs.max()
         heading = [
             f"{ESTIMATORS[self.estimator]}: {len(self):,} fits, {good.sum():,} converged",
             f"{low:,.10g}{f' to {high:,.10g}' * int(high > low)} observations each, {self.solver}",
         ]
-        return Summary("\n".join([*heading, "", *align(rows), "", textwrap.fill(self.trouble(), 100)]).rstrip())
+        return Summary(heading, rows, [self.trouble()])
+
+    def plot(self, names: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """A histogram of each element's estimates, by `jp.plots.sampling_distribution`."""
+        return plots.sampling_distribution(self, names, **options)
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A tidy pandas frame, with one row per member and element."""
@@ -136,14 +143,18 @@ class PathFit(BatchFit):
     def summary(self, level: float = 0.95) -> Summary:
         """A dozen of the values, with the fit at each."""
         rows = [[self.over, "non-zero", "log-likelihood", "log-posterior", ""]]
-        for i in np.unique(np.linspace(0, len(self) - 1, 12).round().astype(int)):
+        for i in spaced(len(self)):
             counted = np.count_nonzero(self.elements.values[i, self.elements.estimated])
             measures = (f"{values[i]:.4f}" for values in (self.log_likelihood, self.log_posterior))
             rows.append(
                 [number(self.values[i], 5), str(counted), *measures, "" if self.converged[i] else self.status[i]]
             )
         heading = f"Path over {self.over}: {len(self):,} values, {self.converged.sum():,} converged"
-        return Summary("\n".join([heading, "", *align(rows), "", textwrap.fill(self.trouble(), 100)]).rstrip())
+        return Summary([heading], rows, [self.trouble()])
+
+    def plot(self, names: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """The coefficients along the path, by `jp.plots.path`."""
+        return plots.path(self, names, **options)
 
     def to_frame(self, level: float = 0.95) -> Any:
         frame = super().to_frame(level)

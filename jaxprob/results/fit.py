@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob import plots
 from jaxprob.data.entries import is_frame
 from jaxprob.errors import InputError, name_some, require_choice
 from jaxprob.model import Model
@@ -16,12 +17,12 @@ from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate, linearise
 from jaxprob.parameters.structure import Structure
 from jaxprob.results.elements import FLAGS, NOT_IDENTIFIED, Elements
-from jaxprob.results.summary import Summary, summarise
+from jaxprob.results.summary import Summarised, Summary, summarise
 from jaxprob.solvers.protocols import Outcome
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit:
+class Fit(Summarised):
     """Estimates, their uncertainty, and whether to believe them. All arrays are NumPy, on the user's scale.
 
     Attributes:
@@ -216,6 +217,10 @@ class Fit:
         """A table to read: text that a notebook or a prompt shows without `print`."""
         return summarise(self, level, normal_quantile(level))
 
+    def plot(self, names: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """The estimates with their intervals, by `jp.plots.estimates`."""
+        return plots.estimates(self, names, **options)
+
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame with one row per element, indexed by label."""
         import pandas
@@ -230,9 +235,6 @@ class Fit:
     def trouble(self) -> str:
         """The message, if the fit did not converge or has a parameter that is not identified; else ""."""
         return "" if self.converged and not (self.elements.flags == NOT_IDENTIFIED).any() else str(self.message)
-
-    def __repr__(self) -> str:
-        return str(self.summary())
 
 
 def _band(value: np.ndarray, half: np.ndarray, is_linear: bool) -> np.ndarray:

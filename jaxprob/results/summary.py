@@ -132,6 +132,11 @@ def cut_short(items: Sequence[int], row: Callable[[int], list[str]], first: int,
     return [*map(row, items[:first]), gap, *map(row, items[len(items) - last :])]
 
 
+def spaced(count: int) -> np.ndarray:
+    """The positions of up to a dozen rows, evenly spread from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, min(count, 12)).round().astype(int))
+
+
 def element_rows(
     structure: Structure, cells: Callable[[int], list[str]], integrated: Collection[str] = ()
 ) -> list[list[str]]:
@@ -151,7 +156,7 @@ def element_rows(
 
 
 def summarise(fit: Any, level: float, reach: float) -> Summary:
-    elements, integrated = fit.elements, getattr(fit, "integrated", ())
+    elements, integrated = fit.elements, fit.integrated
     stderr, ends, pvalues = elements.stderr, elements.wald(reach), elements.pvalues
 
     def cells(i: int) -> list[str]:
