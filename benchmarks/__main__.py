@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 
-from benchmarks import batches, costs, paths, single_fits
+from benchmarks import batches, costs, hierarchies, paths, single_fits
 from benchmarks.harness import measure
 
-USUAL = single_fits.WORKLOADS | paths.WORKLOADS | batches.WORKLOADS | costs.WORKLOADS
+USUAL = single_fits.WORKLOADS | paths.WORKLOADS | batches.WORKLOADS | hierarchies.WORKLOADS | costs.WORKLOADS
 WORKLOADS = USUAL | batches.GPU_WORKLOADS
 
 

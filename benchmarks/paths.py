@@ -1,14 +1,11 @@
 """S7 to S10: lasso paths. An answer is a row of coefficients, then the intercept, for each of 100 penalties."""
 
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 from scipy.special import expit, log_ndtr, ndtr
 
 from benchmarks import data as simulated
 from benchmarks.harness import Timed, Workload
+from benchmarks.r_peers import run_r
 
 ROW_LOSSES = {
     "gaussian": lambda predictor, y: (y - predictor) ** 2 / 2,
@@ -82,29 +79,20 @@ def with_sklearn(data):
 
 GLMNET = """
 suppressMessages(library(glmnet)); glmnet.control(fdev = 0, devmax = 1, epsnr = 1e-8)
-a <- commandArgs(TRUE); n <- as.integer(a[2]); d <- as.integer(a[3])
-read <- function(name, count) readBin(file.path(a[1], name), "double", count)
-x <- matrix(read("X", n * d), n, d, byrow = TRUE); y <- read("y", n); penalties <- read("penalties", 100) / n
+n <- as.integer(a[2]); d <- as.integer(a[3])
+x <- matrix(read("X"), n, d, byrow = TRUE); y <- read("y"); penalties <- read("penalties") / n
 family <- if (a[4] == "probit") binomial("probit") else a[4]
 thresh <- as.double(a[5])
 seconds <- system.time(fit <- glmnet(x, y, family, lambda = penalties, standardize = FALSE, thresh = thresh))[[3]]
-writeBin(c(seconds, as.vector(rbind(as.matrix(fit$beta), fit$a0))), file.path(a[1], "answer"))
+answer(seconds, rbind(as.matrix(fit$beta), fit$a0))
 """
 
 
 def with_glmnet(family, threshold):
-    """R times its own call, so that starting it and passing the data do not count."""
-
     def contestant(data):
         def call():
-            with tempfile.TemporaryDirectory() as folder:
-                for name, values in data.items():
-                    values.tofile(Path(folder, name))
-                Path(folder, "fit.R").write_text(GLMNET)
-                arguments = folder, *map(str, data["X"].shape), family, str(threshold)
-                subprocess.run(["Rscript", Path(folder, "fit.R"), *arguments], check=True, capture_output=True)
-                answer = np.fromfile(Path(folder, "answer"))
-            return Timed(answer[0], answer[1:].reshape(100, -1))
+            seconds, answer = run_r(GLMNET, data, *data["X"].shape, family, threshold)
+            return Timed(seconds, answer.reshape(100, -1))
 
         return call
 

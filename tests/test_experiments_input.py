@@ -93,7 +93,7 @@ def test_a_broken_model_file_is_named(refusal, tmp_path, source, message):
 
 def test_a_missing_package_names_the_extra(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'jaxprob[" in refusal(CONFIG)
+    assert "jaxprob[plot]" in refusal(CONFIG)
 
 
 def test_version_and_usage(capsys):

@@ -1,7 +1,8 @@
 """Many fits. Sound members are settled side by side in compiled code, and the others finished one at a time."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 
 import numpy as np
@@ -54,14 +55,9 @@ def fit_batch(request: Request, progress: bool | str) -> BatchFit:
     box = Box.between(layout.lower, layout.upper, whole.dtype)
     ledger = Ledger(whole, layout, box, request, count)
 
-    def name(member: int) -> str:
-        return f"member {member}" if groups is None else f"group {groups[member].item()!r}"
-
     def alone(cohort: Cohort, member: int, work: Callable[..., object]) -> None:
-        try:
+        with in_member(member, groups):
             work(cohort.member(member, layout))
-        except InputError as error:
-            raise InputError(f"In {name(member)}: {error}") from None
 
     for cohort in cohorts:
         for member in cohort.extremes:
@@ -77,6 +73,16 @@ def fit_batch(request: Request, progress: bool | str) -> BatchFit:
             )
             bar.update(done)
     return ledger.close(groups)
+
+
+@contextlib.contextmanager
+def in_member(member: int, groups: np.ndarray | None) -> Iterator[None]:
+    """Say which member an error is in."""
+    try:
+        yield
+    except InputError as error:
+        name = f"member {member}" if groups is None else f"group {groups[member].item()!r}"
+        raise InputError(f"In {name}: {error}") from None
 
 
 def _count(request: Request) -> int | None:

@@ -1,5 +1,6 @@
 """Profile-likelihood intervals and curves, for one fit or each member of a batch."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxprob.fitting.batch import open_batch
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.slices import Slicer
 from jaxprob.objective import runtime
+from jaxprob.objective.problem import Problem
 from jaxprob.results.elements import FIXED
 from jaxprob.results.fit import Fit
 from jaxprob.results.profile import Profile
@@ -20,11 +22,17 @@ from jaxprob.results.summary import label_of
 class Profiler:
     """Keeps the request behind a fit, so that it can be fitted again."""
 
-    def __init__(self, request: Request, members: Any = None) -> None:
-        self.request, self.members = request, members
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.members: Any = None
 
     def member(self, at: Any) -> "Profiler":
-        return Profiler(self.request, at if self.members is None else self.members[at])
+        other = copy.copy(self)
+        other.members = at if self.members is None else self.members[at]
+        return other
+
+    def slicer(self, problem: Problem, request: Request, fit: Fit) -> Slicer:
+        return Slicer(problem, request, fit)
 
     def intervals(self, fit: Any, wanted: np.ndarray, reach: float) -> np.ndarray:
         with runtime.precision(self.request.dtype):
@@ -61,7 +69,7 @@ class Profiler:
                 "A profile trusts the likelihood, which a sandwich does not. Use Wald intervals or jp.bootstrap."
             )
         if fit.elements.values.ndim == 1 and self.members is None:
-            yield Slicer(request.problem(), request, fit)
+            yield self.slicer(request.problem(), request, fit)
             return
         _, cohorts, _, layout = open_batch(request)
         fits = [fit] if fit.elements.values.ndim == 1 else fit
@@ -69,4 +77,4 @@ class Profiler:
             np.arange(len(fits)) if self.members is None else np.atleast_1d(self.members), fits, strict=True
         ):
             problem = next(cohort for cohort in cohorts if member in cohort.members).member(int(member), layout)
-            yield Slicer(problem, request.replace(fixed=member_of(request.fixed, int(member))), one)
+            yield self.slicer(problem, request.replace(fixed=member_of(request.fixed, int(member))), one)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -17,13 +18,13 @@ from jaxprob.objective.indexing import require_indices_in_range
 from jaxprob.objective.plan import plan_objective
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Program
-from jaxprob.results.elements import to_elements
+from jaxprob.results.elements import Elements, to_elements
 from jaxprob.results.fit import Fit
 from jaxprob.results.messages import describe, describe_starts
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.dispatch import Result, resume
 from jaxprob.solvers.protocols import Resume
-from jaxprob.solvers.starts import find_finite, scatter
+from jaxprob.solvers.starts import find_finite, is_finite_at, scatter
 
 
 def open_box(problem: Problem) -> tuple[Box, np.ndarray]:
@@ -53,21 +54,26 @@ def fit_problem(
     loss = plan_objective(problem)
     with runtime.single_threaded_blas() if loss.is_blocked else contextlib.nullcontext():
         strategy, fault = Strategy(loss, box, request, report), ""
+        is_finite = functools.partial(is_finite_at, loss, box)
         first = strategy.run(start) if left is None else resume(request.solver, loss, box, start, left)
         if first.outcome.status == "non_finite" and not first.outcome.cause:
             fault = explain_start(problem, start)
             # Nobody chose a default start, so a nearby one serves as well.
             movable = problem.layout.unchosen
-            if movable.any() and (nearby := find_finite(loss, box, start, movable)) is not None:
+            if movable.any() and (nearby := find_finite(is_finite, box, start, movable)) is not None:
                 start, first = nearby, strategy.run(nearby)
         results = [strategy.improve(start, first)]
         if request.starts > 1:
             near, far = (
-                scatter(loss, box, start, first.outcome.x, request.seed),
+                scatter(is_finite, box, start, first.outcome.x, request.seed),
                 strategy.guesses(start, chosen_too=True),
             )
             results += [strategy.run(next(far if far and i % 3 == 2 else near)) for i in range(request.starts - 1)]
-        fits = [to_fit(loss, box, request, result, fault) for result in results]
+        return best_of([to_fit(loss, box, request, result, fault) for result in results])
+
+
+def best_of(fits: list[Fit]) -> Fit:
+    """The best of the fits from several starts, which holds them all."""
     if len(fits) == 1:
         return fits[0]
     best = max(fits, key=lambda fit: (fit.converged, np.nan_to_num(fit.log_posterior, nan=-np.inf)))
@@ -84,7 +90,7 @@ def _without_prior(problem: Problem, x: np.ndarray, root: np.ndarray) -> np.ndar
 
 
 def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: str = "") -> Fit:
-    outcome, log, solver = result
+    outcome = result.outcome
     problem, layout, kind = loss.problem, loss.problem.layout, request.covariance
     log_likelihood = loss.log_likelihood(outcome.x, outcome.value)
     if problem.model.bias_reducing and problem.prior is not None and outcome.root is not None and outcome.root.size:
@@ -94,6 +100,15 @@ def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: s
         blocks = plan_objective(problem, true_rows=True).influences(outcome.x, outcome.root)
         root = sandwich_root(outcome.root, blocks, problem.weights, problem.extras, kind == "clustered")
         elements = elements._replace(root=layout.push_forward(outcome.x, root))
+    values = log_likelihood, loss.log_posterior(outcome.x, outcome.value)
+    return to_result(problem, request, result._replace(outcome=outcome), elements, values, fault)
+
+
+def to_result(
+    problem: Problem, request: Request, result: Result, elements: Elements, values: tuple[float, float], fault: str
+) -> Fit:
+    """`values` are the log-likelihood and the log-posterior."""
+    (outcome, log, solver), layout = result, problem.layout
     iterates = None
     if log.keep_iterates:
         points = layout.to_elements(np.concatenate([np.empty((0, layout.size)), *log.iterates]))
@@ -107,11 +122,11 @@ def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: s
         elements=elements,
         estimator=request.estimator,
         solver=solver,
-        cov=kind,
+        cov=request.covariance,
         status=outcome.status,
         message=describe(outcome, elements, problem.structure, log.steps, fault),
-        log_likelihood=log_likelihood,
-        log_posterior=loss.log_posterior(outcome.x, outcome.value),
+        log_likelihood=values[0],
+        log_posterior=values[1],
         n_obs=round(n_obs) if abs(n_obs - round(n_obs)) < 1e-12 * n_obs + 1e-300 else n_obs,
         n_params=layout.dimension - flat,
         steps=log.steps,

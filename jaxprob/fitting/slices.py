@@ -9,7 +9,6 @@ from jaxprob.fitting.strategy import Strategy
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.plan import plan_objective
 from jaxprob.objective.problem import Problem
-from jaxprob.objective.program import Program
 from jaxprob.parameters.layout import Layout
 from jaxprob.results.elements import FIXED, NONE, UNBOUNDED
 from jaxprob.results.fit import Fit
@@ -34,8 +33,10 @@ class Slicer:
         is_infinite = np.isinf(fit.elements.values) | (fit.elements.flags == UNBOUNDED)
         self.is_far = np.isin(np.arange(len(self.x)), problem.layout.owners()[is_infinite])
         self.best = self.loss.value(self.x)
-        gap = abs(self.loss.log_posterior(self.x, self.best) - fit.log_posterior)
-        if not gap <= 1e-4 + 1e3 * self.loss.eps * abs(self.best):
+        self.require_unchanged(self.loss.log_posterior(self.x, self.best), self.loss.eps)
+
+    def require_unchanged(self, log_posterior: float, eps: float) -> None:
+        if not abs(log_posterior - self.fit.log_posterior) <= 1e-4 + 1e3 * eps * abs(log_posterior):
             raise InputError("The data or the model have changed since this fit. Fit it again, then profile it.")
 
     def end(self, element: int, side: int, reach: float) -> float:
@@ -101,8 +102,7 @@ class Slicer:
             layout = Layout(problem.structure, self.fit.params, fixed, problem.identified)
         except InputError:
             return np.inf
-        other = problem.for_member({}, problem.weights, problem.extras, layout.start, layout.held)
-        other.layout, other.program = layout, Program(layout, problem.likelihood, problem.prior)
+        other = problem.with_layout(layout)
         reached = self._solve(plan_objective(other), *open_box(other)).value
         return reached - self.best if np.isfinite(reached) else np.inf
 

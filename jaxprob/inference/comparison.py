@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxprob.errors import InputError
+from jaxprob.objective.problem import FLAT
 from jaxprob.results.elements import AT_BOUND
 from jaxprob.results.fit import Fit
 from jaxprob.results.summary import Summary, cut_short, number, probability
@@ -59,7 +60,7 @@ def lr_test(restricted: Fit, full: Fit) -> LikelihoodRatio:
             raise InputError(f"The {name} fit did not reach a maximum. {fit.message}")
     df, gain = (
         np.asarray(full.n_params - restricted.n_params),
-        np.asarray(full.log_likelihood - restricted.log_likelihood),
+        np.asarray(_maximum(full) - _maximum(restricted)),
     )
     if (df <= 0).all():
         raise InputError(
@@ -122,27 +123,34 @@ def compare(fits: Mapping[str, Fit] | list[Fit] | None = None, /, **named: Fit) 
         raise InputError("compare takes one or more single fits. A batch has its own aic and bic, as arrays.")
     names = sorted(given, key=lambda name: np.nan_to_num(given[name].aic, nan=np.inf))
     ordered = [given[name] for name in names]
-    columns: Any = (
-        np.array([getattr(fit, name) for fit in ordered]) for name in ("n_params", "log_likelihood", "aic", "bic")
-    )
+    columns: Any = np.array([(fit.n_params, _maximum(fit), fit.aic, fit.bic) for fit in ordered]).T
     notes = [
         "on a bound" * bool((fit.elements.flags == AT_BOUND).any()) if fit.converged else fit.status for fit in ordered
     ]
-    return Comparison([str(name) for name in names], *columns, notes)  # type: ignore[call-arg,arg-type,unused-ignore]
+    return Comparison([str(name) for name in names], columns[0].astype(int), columns[1], columns[2], columns[3], notes)
+
+
+def _maximum(fit: Fit) -> Any:
+    return fit.log_likelihood if fit.log_marginal_likelihood is None else fit.log_marginal_likelihood
 
 
 def _require_comparable(fits: Mapping[str, Fit]) -> None:
     for name, fit in fits.items():
         if not isinstance(fit, Fit):
             raise InputError(f"{name} must be a Fit, not a {type(fit).__name__}.")
-        if fit.estimator != "MLE" and np.any(fit.log_posterior != fit.log_likelihood):
+        if fit.estimator == "MAP" and np.any(fit.log_posterior != fit.log_likelihood):
             raise InputError(
                 f"{name} is a MAP fit, whose likelihood is not at its maximum. Use mle_estimate, or cross_validate."
             )
     for (name, fit), (other_name, other) in zip(list(fits.items())[:-1], list(fits.items())[1:], strict=True):
         if len({np.shape(fit.status), np.shape(other.status)} - {()}) > 1:
             raise InputError(f"{name} and {other_name} are batches of different sizes.")
-        digests = [set(one.rows_key.values()) for one in (fit, other)]
+        if fit.rows_key.get(FLAT) != other.rows_key.get(FLAT):
+            raise InputError(
+                f"{name} and {other_name} do not integrate out the same fixed effects, so their REML criteria cannot "
+                f"be compared. Integrate out only the random effects."
+            )
+        digests = [{digest for key, digest in one.rows_key.items() if key != FLAT} for one in (fit, other)]
         shared = fit.rows_key.keys() & other.rows_key.keys()
         # The outcome, under whatever name, is the one entry that two models of it must share.
         has_outcome = len(digests[0] & digests[1]) > 1 or min(map(len, digests)) == 1

@@ -42,7 +42,7 @@ def binomial(prior: Beta | None = None) -> Model:
 
 def categorical(prior: Dirichlet | None = None, *, classes: Sequence[Any] | None = None) -> Model:
     """y ~ Categorical(p). `classes` lists the labels, so that one that never occurs can have a probability."""
-    arguments = prior_on("p", prior, Dirichlet, conjugate.dirichlet_categorical)
+    arguments = prior_on("p", prior, Dirichlet, conjugate.DirichletCategorical())
     count = np.size(prior.alpha) if prior is not None and np.ndim(prior.alpha) else None
     return Model(
         lambda params, data: logpdf.categorical(data["y"], params["p"]),

@@ -15,7 +15,7 @@ from jax import Array, random
 from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
-from jaxprob.models.conjugate import normal_regression
+from jaxprob.models.conjugate import NormalRegression
 from jaxprob.models.parts import coefficients, column, draw_poisson, linear_predictor, read_formula
 from jaxprob.models.penalties import coefficient_prior, standardised
 from jaxprob.parameters.specs import positive
@@ -38,7 +38,7 @@ def linear_regression(
         simulate=_draw_normal,
         formulas=formulas,
         notes=_unbiased_variance,
-        marginal=normal_regression(lambda params: params["scale"] / params["sigma"])
+        marginal=NormalRegression(lambda params: params["scale"] / params["sigma"])
         if isinstance(prior, Normal) and not standardize
         else None,
         **coefficient_prior(prior, standardize, lambda params, predictor: jnp.ones_like(predictor)),
@@ -53,7 +53,7 @@ def ridge(lam: float = 1.0, *, formula: str | None = None, intercept: bool = Tru
     return (
         model
         if standardize
-        else dataclasses.replace(model, marginal=normal_regression(lambda params: params["lam"] ** -0.5))
+        else dataclasses.replace(model, marginal=NormalRegression(lambda params: params["lam"] ** -0.5))
     )
 
 

@@ -286,7 +286,7 @@ def _cut_into_blocks(rows: int, block_rows: int, columns: Iterable[Any]) -> list
     return [range(*edges) for edges in pairwise([0, *range(first or block_rows, rows, block_rows), rows])]
 
 
-def place(inputs: Inputs) -> Inputs:
+def place(inputs: Any) -> Any:
     """Put large arrays on the device once, not at every call."""
     least = _SMALL_ARRAY if runtime.on_cpu() else 0
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) and a.nbytes > least else a, inputs)

@@ -25,6 +25,7 @@ from jaxprob.tracing.trace import Trace, retrace, trace, working_dtype
 
 # Larger matrices are not scanned ahead for NaN, when the first pass over them will show one anyway.
 LARGEST_SCANNED = 2**20
+FLAT = "<flat>"  # in a fit's `rows_key`: the effects that were integrated out with no prior
 
 
 class Problem:
@@ -68,8 +69,8 @@ class Problem:
         )
 
         self.prior = self._trace_prior() if use_prior else None
-        leaves = [] if self.prior is None or model.bias_reducing else self.prior.leaves
-        self.identified = [i for i, slot in enumerate(leaves) if self.prior and slot in self.prior.graph.used]
+        read = [i for i in range(len(self.structure.leaves)) if self.prior_reads(i)]
+        self.identified = [] if model.bias_reducing else read
         self.layout = Layout(
             self.structure, {} if init is None else init, {} if fixed is None else fixed, self.identified, traced
         )
@@ -78,6 +79,15 @@ class Problem:
         self.classes = self.table.classes if model.classes else None
         if self.weights is not None:
             self.require_independent("Weights")
+
+    def prior_reads(self, leaf: int) -> bool:
+        return self.prior is not None and self.prior.leaves[leaf] in self.prior.graph.used
+
+    def with_layout(self, layout: Layout) -> "Problem":
+        """This problem with other parameters held."""
+        other = copy.copy(self)
+        other.layout, other.program = layout, Program(layout, self.likelihood, self.prior)
+        return other
 
     def for_member(self, entries: Mapping[str, Any], weights: Any, extras: Any, start: Any, held: Any) -> "Problem":
         """This problem with other values of the same shapes, which are taken as checked."""

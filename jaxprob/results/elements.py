@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxprob.errors import InputError
 from jaxprob.parameters.layout import Layout
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.protocols import Outcome
@@ -11,6 +12,7 @@ from jaxprob.solvers.protocols import Outcome
 FLAGS = np.array(["", "fixed", "at_bound", "zero", "unbounded", "not_identified"])
 NONE, FIXED, AT_BOUND, ZERO, UNBOUNDED, NOT_IDENTIFIED = range(len(FLAGS))
 
+MAX_COVARIANCE = 2**29  # numbers, which take 4 GiB
 _CANCELLED = 1e-5  # a sum this small beside its terms is zero, to the accuracy with which directions are found
 
 
@@ -21,10 +23,15 @@ class Elements(NamedTuple):
     flags: np.ndarray  # indices into FLAGS
     root: np.ndarray | None  # (elements, k), with root @ root.T the covariance of whatever is identified
     loose: np.ndarray | None  # (elements, m): the directions that the data do not determine
+    # Integrated elements have errors that are conditional on the others, so they are not in `root`.
+    variance: np.ndarray | None = None  # (elements,), which is 0 for the others
+    inner: np.ndarray | None = None  # (elements, q): a root of their covariance, unless they are too many
+    drift: np.ndarray | None = None  # (elements, k): how they move along the columns of `root`
 
     @property
     def stderr(self) -> np.ndarray:
-        spread = np.nan if self.root is None else np.sqrt(np.einsum("...k,...k->...", self.root, self.root))
+        squares = np.nan if self.root is None else np.einsum("...k,...k->...", self.root, self.root)
+        spread = np.sqrt(squares if self.variance is None else squares + self.variance)
         return np.where(self.flags == FIXED, 0, np.where(self.flags == NONE, spread, np.nan)).astype(self.values.dtype)
 
     @property
@@ -48,7 +55,18 @@ class Elements(NamedTuple):
         if self.root is None:
             return None
         root, unknown = self.root[..., self.estimated, :], self.flags[..., self.estimated] != NONE
+        if unknown.size * unknown.shape[-1] > MAX_COVARIANCE:
+            raise InputError(
+                f"The covariance would hold {unknown.size * unknown.shape[-1]:,} numbers, and the limit is "
+                f"{MAX_COVARIANCE:,}. Use stderr or derive, or take part of a batch."
+            )
+        if self.inner is not None:
+            root = np.concatenate([root, self.inner[..., self.estimated, :]], axis=-1)
         matrix = (root @ root.swapaxes(-1, -2)).astype(self.values.dtype, copy=False)
+        if self.inner is None and self.variance is not None:
+            variance, at = self.variance[..., self.estimated], np.arange(unknown.shape[-1])
+            matrix[(variance[..., None] > 0) & (variance[..., None, :] > 0) & (at != at[:, None])] = np.nan
+            matrix[..., at, at] += variance
         matrix[unknown[..., :, None] | unknown[..., None, :]] = np.nan
         return matrix
 
@@ -66,7 +84,13 @@ class Elements(NamedTuple):
         unknown = (((flags == AT_BOUND) | (flags == ZERO)) & (jacobian != 0)).any(axis=-1)
         if self.loose is not None:
             unknown |= _moves(jacobian @ self.loose, abs(jacobian) @ abs(self.loose))
-        return np.where(unknown, np.nan, np.linalg.norm(jacobian @ self.root, axis=-1)).reshape(shape)
+        squares = np.sum((jacobian @ (self.root if self.drift is None else self.root + self.drift)) ** 2, axis=-1)
+        if self.inner is not None:
+            squares += np.sum((jacobian @ self.inner) ** 2, axis=-1)
+        elif self.variance is not None:
+            terms = jacobian**2 * self.variance[..., None, :]
+            squares, unknown = squares + terms.sum(axis=-1), unknown | (np.count_nonzero(terms, axis=-1) > 1)
+        return np.where(unknown, np.nan, np.sqrt(squares)).reshape(shape)
 
 
 def to_elements(layout: Layout, box: Box, outcome: Outcome, dtype: np.dtype, covariance: bool) -> Elements:

@@ -1,13 +1,14 @@
 """Other starting points."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.protocols import Loss
 
+Test = Callable[[np.ndarray], bool]
 _SPREADS = (1.0, 3.0, 0.3)
 
 
@@ -16,7 +17,7 @@ def is_finite_at(loss: Loss, box: Box, x: np.ndarray) -> bool:
     return bool(np.isfinite(value + gradient[~box.held].sum()))
 
 
-def scatter(loss: Loss, box: Box, start: np.ndarray, found: np.ndarray, seed: int) -> Iterator[np.ndarray]:
+def scatter(is_finite: Test, box: Box, start: np.ndarray, found: np.ndarray, seed: int) -> Iterator[np.ndarray]:
     """Seeded random starts in mirrored pairs, spread by the size of the first start and of the optimum `found`."""
     random, centre = np.random.default_rng(seed), box.to_free(np, start)
     size = np.maximum(abs(centre), abs(np.where(abs(found) < 1e12, found, 0)))
@@ -25,10 +26,10 @@ def scatter(loss: Loss, box: Box, start: np.ndarray, found: np.ndarray, seed: in
         shift = spread * size * random.standard_normal(len(start))
         for sign in (1, -1):
             points = (box.from_free(np, centre + sign * shift / 4**k)[0] for k in range(12))
-            yield next((point for point in points if is_finite_at(loss, box, point)), start)
+            yield next((point for point in points if is_finite(point)), start)
 
 
-def find_finite(loss: Loss, box: Box, start: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
+def find_finite(is_finite: Test, box: Box, start: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
     """A nearby point at which the loss is finite, moving only the marked coordinates. Scales first grow."""
     random, centre = np.random.default_rng(0), box.to_free(np, start)
     for size in (0.1, 1.0, 3.0, 10.0, 30.0, 1e2, 1e3, 1e4, 1e6):
@@ -41,6 +42,6 @@ def find_finite(loss: Loss, box: Box, start: np.ndarray, movable: np.ndarray) ->
             reals * random.choice([-1, 1], len(start)) - scales,
         ):
             point = np.where(movable, box.from_free(np, centre + shift)[0], start)
-            if is_finite_at(loss, box, point):
+            if is_finite(point):
                 return point
     return None

@@ -22,7 +22,7 @@ def count_linear_forms(graph: Graph, leaves: list[Slot]) -> int:
     for node in graph.nodes:
         inputs = [1 if slot in forms else inf if slot in curved else 0 for slot in node.inputs]
         used = [forms[slot] for slot in node.inputs if slot in forms]
-        if any(inputs) and _degree(graph, node, inputs) == 1:
+        if any(inputs) and degree_of(graph, node, inputs) == 1:
             forms.update(dict.fromkeys(node.outputs, frozenset().union(*used)))
         elif any(inputs):
             curved.update(node.outputs)
@@ -36,11 +36,11 @@ def polynomial_degree(graph: Graph, variables: Iterable[Slot]) -> float:
     for node in graph.nodes:
         inputs = [degrees.get(slot, 0) for slot in node.inputs]
         if any(inputs):
-            degrees.update(dict.fromkeys(node.outputs, _degree(graph, node, inputs)))
+            degrees.update(dict.fromkeys(node.outputs, degree_of(graph, node, inputs)))
     return degrees.get(graph.outputs[0], 0)
 
 
-def _degree(graph: Graph, node: Node, inputs: list[float]) -> float:
+def degree_of(graph: Graph, node: Node, inputs: list[float]) -> float:
     name = node.name
     if name in _LINEAR or (name == "convert_element_type" and graph.is_float(node.outputs[0])):
         return max(inputs)

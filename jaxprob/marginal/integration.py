@@ -1,0 +1,214 @@
+"""One problem's marginal likelihood: finding its structure, choosing the rule, and checking both at the optimum."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxprob.errors import InputError, name_some
+from jaxprob.fitting.single import open_box
+from jaxprob.marginal import fences, kinks
+from jaxprob.marginal.joint import Joint
+from jaxprob.marginal.latents import Latents
+from jaxprob.marginal.loss import Marginal
+from jaxprob.marginal.modes import Hessians, Mode
+from jaxprob.marginal.rules import MAX_NODE_VALUES, Quadrature, blocks_of_terms, laplace
+from jaxprob.marginal.scales import balance
+from jaxprob.marginal.survey import Survey
+from jaxprob.objective.problem import Problem
+from jaxprob.parameters.layout import Layout
+from jaxprob.solvers.box import Box
+from jaxprob.solvers.protocols import Log, Outcome
+
+_POINTS = (1, 3, 5, 9, 15, 23, 35, 53, 79, 119, 179)
+_ERROR_PER_BLOCK = 1e-8  # in the log of its integral
+_MOST_BALANCED = 32
+_DIVERGENT = 1e-4  # rounding in the log determinant, beyond which the Hessian is singular
+_PRIOR_GRID = np.array([-1e3, -10, -0.1, -1e-9, 1.3e-9, 0.13, 13, 1.3e3])
+
+
+def hold_leaves(problem: Problem, leaves: Sequence[int], fixed: dict[str, object]) -> Problem:
+    """The problem with these leaves held too, where they start."""
+    layout, structure = problem.layout, problem.structure
+    values = dict(
+        zip((leaf.path for leaf in structure.leaves), layout.to_leaves(np, layout.start, layout.held), strict=True)
+    )
+    held = {structure.leaves[i].path for i in leaves}
+    outer = Layout(structure, values, {**fixed, **{path: values[path] for path in held}}, problem.identified)
+    outer.unchosen = np.concatenate(
+        [np.zeros(0, bool), *(layout.unchosen[place.span] for place in layout.variables if place.leaf.path not in held)]
+    )
+    return problem.with_layout(outer)
+
+
+@dataclasses.dataclass
+class Integration:
+    """`problem` holds the integrated leaves. `points` is the number of quadrature nodes, or None to choose."""
+
+    problem: Problem
+    latents: Latents
+    points: int | None
+
+    def __post_init__(self) -> None:
+        self.joint, (self.box, self.start) = Joint(self.problem, self.latents), open_box(self.problem)
+        self.method, self.z, self._error = "", self.latents.start, 0.0
+        self._is_known, self._in_prior = False, np.zeros(len(self.start), bool)
+        for i, (_, span, held) in enumerate(self.problem.layout.places):
+            if held is not None:
+                self._in_prior[span] = self.problem.prior_reads(i)
+
+    def is_finite_at(self, x: np.ndarray) -> bool:
+        value, gradient, _ = self.joint.read(x, self.z, np.ones((1, len(self.z))))
+        return bool(np.isfinite(value + gradient.sum()))
+
+    def refuse_kinked_prior(self, x: np.ndarray) -> None:
+        direction = np.random.default_rng(0).uniform(0.5, 1, len(self.z))
+        kinks.refuse_kink(self.joint, kinks.PRIOR, x, 0 * self.z, direction, _PRIOR_GRID)
+
+    def search(self, start: np.ndarray, tol: float | None, log: Log) -> tuple[Outcome, Box]:
+        """As `maximise`, from balanced scales. A singular covariance matrix is tried again from either side."""
+        self.survey(start)
+        if not np.array_equal(start, start := self._balanced(start)):
+            self.survey(start)
+        best, box = self.maximise(start, tol, log), self.box
+        is_share = ~box.held & np.isfinite(box.floor + box.ceiling)
+        if (
+            is_share.any()
+            and best[0].status != "non_finite"
+            and (best[0].loose is not None or np.any(best[0].at_bound))
+        ):
+            sides, x, found = np.resize([1.5, -1.5], len(start)), best[0].x, (self.method, self.loss.rule, self.z)
+            for side in np.array([abs(sides), -abs(sides), sides, -sides])[: 2 * min(is_share.sum(), 2)]:
+                turned = box.from_free(np, np.where(is_share, side, box.to_free(np, x)))[0]
+                other = self.maximise(self._balanced(turned), tol, log)
+                if other[0].value < best[0].value - (1e-5 if best[0].status == "converged" else -1e-5):
+                    best, found = other, (self.method, self.loss.rule, self.z)
+            self.method, rule, self.z = found
+            self.loss.use(rule)
+        return best
+
+    def _balanced(self, x: np.ndarray) -> np.ndarray:
+        scales = np.flatnonzero(fences.is_half_line(self.box) & self.box.inside(x))
+        scales = scales[self._in_prior[scales]] if self._in_prior[scales].any() else scales
+        return balance(self.loss.hessians, self.box, x, self.z, scales[:_MOST_BALANCED])
+
+    def maximise(self, start: np.ndarray, tol: float | None, log: Log, box: Box | None = None) -> tuple[Outcome, Box]:
+        """Also the box whose inner limits the outcome's bounds are."""
+        x, box = start, box or self.box
+        for attempt in range(3):
+            if attempt or not hasattr(self, "loss"):
+                self.survey(x, is_dense=attempt == 2)
+            loss, layout = self.loss, self.problem.layout
+            tol = tol or (1e-7 if loss.is_small else 1e-4)
+            if len(x) and not self._is_known and self.points != 1 and not self._is_gaussian(x) and self._has_blocks():
+                x = fences.approach(loss, box, x, log)
+            self._choose_rule(x)
+            for _ in range(len(_POINTS)):
+                outcome, fenced = fences.maximise(loss, layout, box, x, tol, log)
+                x = outcome.x
+                if not self._choose_rule(x):
+                    break
+            if self._is_verified(x):
+                self._is_known = True
+                return outcome, fenced
+            x, self._is_known = x if outcome.status == "converged" else start, False
+        return outcome._replace(status="stalled"), fenced
+
+    def survey(self, x: np.ndarray, is_dense: bool = False) -> None:
+        pattern = Survey(self.joint, *self._generic(x, self.z)).pattern(is_dense)
+        self.loss = Marginal(Hessians(self.joint, pattern), self.box, self.z, self.box.bounded | self._in_prior)
+
+    def mode(self, x: np.ndarray) -> Mode | None:
+        return self.loss.at(x).mode
+
+    def _value(self, x: np.ndarray, z: np.ndarray) -> float:
+        return self.joint.read(x, z, np.ones((1, len(z))))[0]
+
+    def _generic(self, x: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A point nearby with no zeros, at which the loss is not very different whatever the units."""
+        random, box, value = np.random.default_rng(0), self.box, self._value(x, z)
+        moves = random.uniform(0.5, 1, len(x)), random.uniform(0.5, 1, len(z)) * random.choice([-1, 1], len(z))
+        for size in 30.0 ** -np.arange(1, 12):
+            point = box.from_free(np, box.to_free(np, x) + size * moves[0])[0], z + size * moves[1]
+            if abs(self._value(*point) - value) < 0.1 * (self.problem.n_obs + len(z)):
+                break
+        return point
+
+    def _spread(self, mode: Mode) -> np.ndarray:
+        """A move of about one conditional standard error in each element."""
+        signs = np.random.default_rng(0).choice([-1, 1], len(mode.z))
+        return np.asarray(signs / np.sqrt(self.loss.hessians.pattern.diagonal(mode.factor.matrix)))
+
+    def _is_gaussian(self, x: np.ndarray) -> bool:
+        if (mode := self.loss.at(x, np.inf).mode) is None or self.latents.box.bounded.any():
+            return False
+        far = (self.loss.hessians.read(x, mode.z + reach * self._spread(mode))[2] for reach in (3, -1e3))
+        return all(np.allclose(*pair, 1e-12, 0) for one in far for pair in zip(one, mode.factor.matrix, strict=True))
+
+    def _has_blocks(self) -> bool:
+        pattern = self.loss.hessians.pattern
+        return pattern.blocks is not None and (self.points is not None or not pattern.first.size)
+
+    def _choose_rule(self, x: np.ndarray) -> bool:
+        """Set the rule that is right at `x`, and say whether that is a new one."""
+        loss, before = self.loss, self.loss.rule
+        hessians, structure = loss.hessians, f"the latent Hessian is {loss.hessians.pattern.describe()}"
+        if self._is_gaussian(x):
+            self.method = f"exactly, as the model is Gaussian in them; {structure}"
+            return False
+        self.method = f"by the Laplace approximation; {structure}"
+        if self.points == 1 or (mode := loss.at(x, 1e-2).mode) is None or not mode.is_found:
+            return False
+        terms = blocks_of_terms(hessians, x, mode.z + self._spread(mode) / 10) if self._has_blocks() else None
+        if terms is None:
+            if self.points is None:
+                return False
+            raise InputError(
+                f"quadrature={self.points} needs independent blocks of integrated elements, and terms (rows of the "
+                f"likelihood, elements of the prior) that each belong to one, but {structure}. Use quadrature=1."
+            )
+        if self.points is None:
+            rule, error = self._enough_points(x, terms, getattr(before, "points", 1))
+        else:
+            rule, error = Quadrature(hessians, terms, self.points), 0.0
+        self.method = f"by adaptive Gauss-Hermite quadrature with {rule.points} points"
+        self.method += f", which leaves an error of about {error:.1g} in the log marginal likelihood" * bool(error)
+        is_new = not isinstance(before, Quadrature) or before.points != rule.points
+        if is_new := is_new or not np.array_equal(np.asarray(getattr(before, "terms", ())), terms):
+            loss.use(rule)
+        return is_new
+
+    def _enough_points(self, x: np.ndarray, terms: np.ndarray, least: int) -> tuple[Quadrature, float]:
+        """The first rule that the next agrees with; or the last, and how far it is from the one before."""
+        mode, size = self.loss.at(x, 1e-6).mode, len(self.z)
+        assert mode is not None
+        counts = [points for points in _POINTS if max(least, 3) <= points <= max(MAX_NODE_VALUES // size // 4, least)]
+        rules = (Quadrature(self.loss.hessians, terms, points) for points in counts)
+        rule = next(rules)
+        value, error = rule.value(x, mode), self._error
+        for finer in rules:
+            error = abs(value - (value := finer.value(x, mode)))
+            if error <= _ERROR_PER_BLOCK * max(size, 10):
+                return rule, 0.0
+            rule = finer
+        self._error = error
+        return rule, error
+
+    def _is_verified(self, x: np.ndarray) -> bool:
+        """Whether the pattern holds at the mode and near it. Refuses a model that cannot be integrated at all."""
+        if (mode := self.mode(x)) is None:
+            return True
+        self.z, hessians, spread = mode.z, self.loss.hessians, self._spread(mode)
+        near = mode.z + spread / 100
+        if not Survey(self.joint, x, near).agrees(hessians.pattern, hessians.read(x, near)[2]):
+            return False
+        kinks.refuse_kink(self.joint, kinks.LIKELIHOOD, x, mode.z, spread, np.array([-0.5, -1e-6, 1.3e-6, 0.6]))
+        if self.loss.rule is laplace and (not mode.is_found or self.loss.noise(x) > _DIVERGENT):
+            looseness = hessians.pattern.diagonal(mode.factor.inverse) / spread**2
+            if looseness.max() > 100 and not all(map(self.problem.prior_reads, self.latents.leaves)):
+                culprits = self.latents.elements[looseness > looseness.max() / 100]
+                raise InputError(
+                    f"The integral over {name_some(self.problem.structure.labels[i] for i in culprits)} is infinite: "
+                    "neither the data nor a prior determines them. Drop a redundant column, or give them a prior."
+                )
+        return True

@@ -1,0 +1,48 @@
+"""Refusing a density with a kink in the integrated parameters, whose curvature at the mode says nothing of its mass."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from jaxprob.errors import InputError
+from jaxprob.marginal.joint import Joint
+from jaxprob.tracing.kinks import find_kinks
+
+LIKELIHOOD, PRIOR = 0, 1
+_ADVICE = {
+    LIKELIHOOD: "Use a smooth likelihood, or jp.sample.",
+    PRIOR: "Choose its strength with jp.cross_validate, or use jp.sample.",
+}
+
+
+def refuse_kink(joint: Joint, part: int, x: np.ndarray, z: np.ndarray, direction: np.ndarray, grid: np.ndarray) -> None:
+    """Look for a jump in the slope between the points `z + grid * direction`, if the trace shows that one may be."""
+    if part >= len(joint.traces):
+        return
+    trace = joint.traces[part]
+    varying = trace.graph.downstream(joint.slots(trace))
+    has_root = any(node.name in ("sqrt", "pow") and node.inputs[0] in varying for node in trace.graph.nodes)
+    if not has_root and not find_kinks(trace.graph, joint.slots(trace)):
+        return
+
+    def look(distance: float) -> np.ndarray:
+        return np.array([distance, *joint.along(x, z + distance * direction, direction, part)])
+
+    def unexplained(ends: tuple[np.ndarray, np.ndarray]) -> float:
+        """The change in the slope that the curvature at both ends does not account for."""
+        (width, change, _), (_, _, bend) = ends[1] - ends[0], (ends[0] + ends[1]) / 2
+        return float(np.nan_to_num(abs(change - bend * width), posinf=0.0))
+
+    points = [look(distance) for distance in grid]
+    for ends in pairwise(points):
+        first = unexplained(ends)
+        for _ in range(30):  # a jump stays as the interval shrinks, and anything smooth fades
+            if unexplained(ends) <= max(1e-6 * first, 1e-9 * abs(ends[0][1])):
+                break
+            middle = look(0.47 * ends[0][0] + 0.53 * ends[1][0])
+            ends = max((ends[0], middle), (middle, ends[1]), key=unexplained)
+        else:
+            raise InputError(
+                f"The {('log-likelihood', 'log-prior')[part]} has a kink in the integrated parameters, as abs has at "
+                f"0, so empirical_bayes cannot integrate it. {_ADVICE[part]}"
+            )
