@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("models", "formulas", "fitting", "uncertainty", "penalties", "batches")),
+    *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()),
 ]
 
 
@@ -22,7 +22,7 @@ def test_pages(page, tmp_path, monkeypatch):
     exec("\n".join(blocks), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("module", ["model", "inference.argmax", "inference.simulation"])
+@pytest.mark.parametrize("module", ["model", "inference.argmax", "inference.simulation", "marginal.driver"])
 def test_docstrings(module):
     result = doctest.testmod(importlib.import_module(f"jaxprob.{module}"))
     assert result.attempted > result.failed == 0

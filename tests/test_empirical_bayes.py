@@ -258,3 +258,14 @@ def test_a_smooth_prior_may_use_abs():
 def test_refusals(model, options, message):
     with pytest.raises(jp.InputError, match=message):
         jp.empirical_bayes(model, {**SPREAD, "X": np.array([[1.0, 2], [2, 4], [4, 8], [3, 6]])}, **options)
+
+
+def test_formulas_label_the_effects():
+    _, table = published("dyestuff_ml")
+    formulas = {"y": "Yield", "X": "~ 1", "g": "factor(Batch)"}
+    model = dataclasses.replace(
+        intercepts("g"), formulas=formulas, predict=lambda p, data: data["X"] @ p["w"] + p["g"][data["g"]]
+    )
+    fit = jp.empirical_bayes(model, table)
+    assert fit.labels[:3] == ["w[Intercept]", "g[A]", "g[B]"]
+    close(fit.predict(pd.DataFrame({"Batch": ["C"]})), 1527.5 + fit.params["g"][2])

@@ -152,6 +152,5 @@ def _fit_batch(
         like = next((part for part in parts if part is not None), None)
         if like is not None and (name == "variance" or count * like.size <= _MOST_STACKED):
             stacked[name] = np.stack([np.nan * like if part is None else part for part in parts])
-    facts = {name: getattr(fits[0], name) for name in ("model", "estimator", "integrated", "rows_key")}
-    facts["log_marginal_likelihood"] = batch.log_posterior.copy()
+    facts = {name: getattr(fits[0], name) for name in ("model", "estimator", "rows_key")}
     return dataclasses.replace(batch, elements=batch.elements._replace(**stacked), **facts), plan

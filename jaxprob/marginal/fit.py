@@ -72,6 +72,8 @@ def fit_marginal(
         "rows_key": problem.rows_key | ({FLAT: _design_key(problem, flat)} if flat else {}),
         "dropped": problem.dropped,
         "classes": problem.classes,
+        "coding": problem.coding,
+        "columns": problem.table.frame_columns(problem.likelihood.entries),
     }
     starts = fit.starts and [dataclasses.replace(one, **facts) for one in fit.starts]
     return dataclasses.replace(fit, **facts, starts=starts)

@@ -65,8 +65,6 @@ class Fit(Summarised):
     columns: dict[str, list[str]] = field(default_factory=dict)  # of the entries that were frames
     profiler: Any = None  # refits the model with an element held; it refers to the data
     rows_key: Any = None  # tells fits to different rows apart
-    log_marginal_likelihood: Any = None
-    integrated: tuple[str, ...] = ()
     point: Outcome | None = None  # the solver's own view of a single fit
 
     @property
