@@ -16,6 +16,8 @@ from jaxprob.model import Model
 from jaxprob.parameters.specs import correlation, covariance, interval, ordered, positive, real, simplex, unit_interval
 from jaxprob.results.batch import BatchFit
 from jaxprob.results.fit import Fit
+from jaxprob.results.posterior import Posterior
+from jaxprob.sampling.driver import sample
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ __all__ = [
     "FitWarning",
     "InputError",
     "Model",
+    "Posterior",
     "argmax",
     "batched",
     "bootstrap",
@@ -47,6 +50,7 @@ __all__ = [
     "positive",
     "priors",
     "real",
+    "sample",
     "simplex",
     "simulate",
     "solvers",

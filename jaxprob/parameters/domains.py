@@ -64,6 +64,13 @@ class Domain:
         """A penalty that is zero at the optimum and pins the redundant coordinates."""
         return 0.0
 
+    def log_jacobian(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
+        """log |det| of the map from the free coordinates of one point to its free elements, up to a constant.
+
+        Redundant coordinates are taken to be where `gauge` is zero.
+        """
+        return 0.0
+
 
 @dataclass(frozen=True)
 class Simplex(Domain):
@@ -154,6 +161,11 @@ class Ordered(Domain):
             values.append(u[j] if held[j] else values[-1] + u[j] * room)
         return xp.stack(values, axis=-1)
 
+    def log_jacobian(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
+        value, ceilings = self.to_value(xp, u, held, shape), self._ceilings(held)
+        shares = 1 + np.flatnonzero((~held & (ceilings >= 0))[1:])
+        return xp.log(value[ceilings[shares]] - value[shares - 1]).sum() if shares.size else 0.0
+
     @staticmethod
     def _ceilings(held: np.ndarray) -> np.ndarray:
         """For each element, the first held element from it on, or -1."""
@@ -214,7 +226,20 @@ class Covariance(Domain):
         return np.where(held, value[lower], u[lower])
 
     def to_value(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
-        size, eye = shape[0], np.eye(shape[0], dtype=bool)
+        return self._build(xp, u, held, shape)[0]
+
+    def log_jacobian(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> Array:
+        # Taken scales first and then column by column, each element depends on no later coordinate.
+        _, scale, roots = self._build(xp, u, held, shape)
+        rows, columns = (index[~held] for index in np.tril_indices(shape[0], self.diagonal))
+        total, below = xp.log(scale[rows[rows == columns]]).sum(), rows != columns
+        for ends in (rows[below], columns[below]) if below.any() else ():
+            total += xp.log(scale[ends] * xp.stack(roots)[columns[below], ends]).sum()
+        return total
+
+    def _build(self, xp: Any, u: Array, held: np.ndarray, shape: Shape) -> tuple[Array, Array, list[Array]]:
+        """The matrix, its scales, and before each column the root of the share of each variance that is left."""
+        size, eye, roots = shape[0], np.eye(shape[0], dtype=bool), []
         square, mask = self._spread(xp, u, shape), self._spread(np, held, shape).astype(bool)
         scale = xp.diagonal(square, axis1=-2, axis2=-1) if self.diagonal == 0 else xp.ones_like(square[..., 0])
         if np.diag(mask).any():
@@ -223,6 +248,7 @@ class Covariance(Domain):
         correlation, room = xp.zeros_like(square), xp.ones_like(scale)
         for j in range(size - 1):  # add the Cholesky factor's columns one at a time
             below, root = np.arange(size) > j, xp.sqrt(room)
+            roots.append(root)
             partial = square[..., j] * below
             if (mask[:, j] & below).any():
                 wanted = square[..., j] / scales[..., j] - correlation[..., j]
@@ -232,7 +258,7 @@ class Covariance(Domain):
             room = room * (1 - partial) * (1 + partial)
         # A held element can put the matrix outside the domain, which the square root reports as NaN.
         valid = 1 + 0 * xp.sqrt(room[..., -1, None, None]) if (mask & ~eye).any() else 1
-        return xp.where(mask, square, xp.where(eye, 1.0, correlation) * scales) * valid
+        return xp.where(mask, square, xp.where(eye, 1.0, correlation) * scales) * valid, scale, roots
 
     def _spread(self, xp: Any, u: Array, shape: Shape) -> Array:
         owners = self.owners(shape)
