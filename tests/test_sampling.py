@@ -223,16 +223,18 @@ def test_many_parameters_of_unequal_scales_need_no_hessian():
     scales = np.geomspace(1e-3, 1e3, 250)
     model = prior_only({"w": jp.real(250)}, lambda p: logpdf.normal(p["w"], 5 * scales, scales).sum())
     posterior = jp.sample(model, warmup=200, draws=2000, chains=2)
-    assert "diagonal mass matrix and" in posterior.description
+    assert "low-rank mass matrix and" in posterior.description
     agrees(posterior.draws["w"], 5 * scales, scales)
 
 
-def test_the_mass_matrix_of_a_gaussian_is_exact_from_unmixed_draws():
+def test_the_mass_matrix_of_a_gaussian_is_learned_from_unmixed_draws():
     random = np.random.default_rng(0)
     covariance = (0.9 + 0.1 * np.eye(3)) * np.outer([1, 2, 30], [1, 2, 30])
     points = 3 + random.standard_normal((2, 10, 3)).cumsum(axis=1)
     root = improve_root(np.eye(3), points, -points @ np.linalg.inv(covariance))
-    close(root @ root.T, covariance, 1e-5)  # the ridge of 1e-8, times the square of the condition number
+    left = np.linalg.eigvals(np.linalg.solve(root @ root.T, covariance)).real
+    # A direction is either corrected exactly, or was within the factor of 2 that is ignored.
+    assert (abs(np.log(left)) < np.log(2)).all() and abs(left - 1).min() < 1e-5
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 55, 61, 200, 1000, 1234])
@@ -262,7 +264,7 @@ def test_approximations_are_exact_for_a_gaussian(method):
 
 def test_mean_field_is_too_narrow_on_a_ridge_and_says_so():
     model = prior_only({"w": jp.real(2), "s": jp.positive()}, log_normal_in_last)
-    with pytest.warns(jp.FitWarning, match="Pareto k"):
+    with pytest.warns(jp.FitWarning, match=r"makes w\[0\], w\[1\] too narrow.*Pareto k"):
         posterior = jp.sample(model, method="vi", family="mean-field")
     close(posterior.mean["w"] / SPREAD[:2] - CENTRE[:2] / SPREAD[:2], 0, 0.1)
     np.testing.assert_allclose(posterior.sd["w"], np.diag(np.linalg.inv(COVARIANCE))[:2] ** -0.5, rtol=0.1)

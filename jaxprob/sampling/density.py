@@ -14,6 +14,7 @@ from jaxprob.objective.blocks import place
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, map_tangents, pack
 from jaxprob.sampling.coordinates import Anchors, Coordinates
+from jaxprob.sampling.frames import Frame
 
 _QUICK_WORK = 200_000  # tangent elements below which a search is too short to repay optimised code
 
@@ -23,28 +24,6 @@ class Given(NamedTuple):
 
     inputs: Inputs
     anchors: Anchors
-
-
-class Frame(NamedTuple):
-    """The map z = centre + root y; or the Gaussian that it makes of a standard normal y."""
-
-    centre: Any
-    root: Any  # a matrix, or a vector that stands for a diagonal one
-
-    def stretch(self, y: Any) -> Any:
-        return y * self.root if self.root.ndim == 1 else y @ self.root.T
-
-    def locate(self, y: Any) -> Any:
-        return self.centre + self.stretch(y)
-
-    def pull(self, gradient: Any) -> Any:
-        """A gradient in z as one in y."""
-        return gradient * self.root if self.root.ndim == 1 else gradient @ self.root
-
-    @property
-    def spread(self) -> np.ndarray:
-        """The standard deviation of each coordinate."""
-        return np.asarray(abs(self.root) if self.root.ndim == 1 else np.linalg.norm(self.root, axis=1))
 
 
 class Density:

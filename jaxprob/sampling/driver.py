@@ -68,7 +68,7 @@ def sample(
         warmup: NUTS steps that adapt and are discarded. By default 200 for a nearly Gaussian posterior, else 1000.
         target_acceptance: for NUTS' step size. By default 0.8 for a nearly Gaussian posterior, else 0.95.
         max_tree_depth: NUTS takes fewer than 2**max_tree_depth steps a draw. By default 10.
-        mass: NUTS' mass matrix, "dense" or "diagonal". By default dense where that costs little.
+        mass: NUTS' mass matrix, "dense", "low-rank" or "diagonal". By default dense if that is cheap, else low-rank.
         family: for "vi", "full-rank" or "mean-field". By default full-rank up to 50 parameters.
         by: not supported, nor are batched inputs.
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.errors import InputError, require_choice, require_count
+from jaxprob.errors import InputError, name_some, require_choice, require_count
 from jaxprob.objective import runtime
 from jaxprob.progress import Progress
 from jaxprob.sampling import nuts
-from jaxprob.sampling.density import Density, Frame
+from jaxprob.sampling.adaptation import diagonal_root
+from jaxprob.sampling.density import Density
+from jaxprob.sampling.frames import Frame
 from jaxprob.sampling.propriety import describe_improper
 from jaxprob.sampling.survey import MOST_CURVED, Survey, dispersed_starts, survey
 from jaxprob.sampling.variational import fit_gaussian
@@ -18,6 +20,7 @@ from jaxprob.sampling.variational import fit_gaussian
 _ALWAYS_DENSE = 200  # parameters; with more, a dense mass matrix must be no larger than the data
 _USUALLY_FULL_RANK = 50
 _MOST_DENSE = 5000
+_NARROWEST = 1.5  # the factor by which correlations may widen a parameter before mean-field is no summary of it
 _OWN_OPTIONS = {"nuts": ("warmup", "target_acceptance", "max_tree_depth", "mass"), "laplace": (), "vi": ("family",)}
 
 
@@ -41,7 +44,7 @@ class Options:
         require_count("chains", self.chains)
         require_count("warmup", 0 if self.warmup is None else self.warmup, least=0)
         require_count("max_tree_depth", 1 if self.max_tree_depth is None else self.max_tree_depth)
-        require_choice("mass", self.mass, (None, "dense", "diagonal"))
+        require_choice("mass", self.mass, (None, "dense", "low-rank", "diagonal"))
         require_choice("family", self.family, (None, "full-rank", "mean-field"))
         require_choice("progress", self.progress, ("auto", True, False))
         if (self.max_tree_depth or 0) > 20:
@@ -92,21 +95,21 @@ def draw_nuts(density: Density, options: Options, random: np.random.Generator) -
     size, depth = density.size, options.max_tree_depth or 10
     data_size = sum(np.size(entry) for entry in density.given.inputs.entries)
     is_cheap = size <= _ALWAYS_DENSE or (size <= MOST_CURVED and size**2 <= data_size)
-    dense = is_cheap if options.mass is None else options.mass == "dense"
-    if dense:
-        _require_small(density, 'mass="dense"', 'mass="diagonal"')
+    mass = options.mass or ("dense" if is_cheap else "low-rank")
+    if dense := mass == "dense":
+        _require_small(density, 'mass="dense"', 'mass="low-rank"')
     with_hessian = dense or is_cheap
     kernel, _ = _together(
         density,
-        lambda: nuts.compile_kernel(density, dense, depth),
+        lambda: nuts.compile_kernel(density, mass, depth),
         lambda: (density.gradient_kernel, with_hessian and density.curvature_kernel),
     )
     found, troubles = _look(density, random, with_hessian)
     starts = dispersed_starts(density, found, options.chains, random)
     if found.guides:
-        root = found.guides[0].root if dense else found.guides[0].spread
+        root = found.guides[0].root if dense else diagonal_root(found.guides[0].spread, mass)
     else:
-        root = np.diag(_guess_scales(density, starts)) if dense else _guess_scales(density, starts)
+        root = diagonal_root(_guess_scales(density, starts), mass)
     is_easy = found.is_gaussian and dense
     warmup = (200 if is_easy else 1000) if options.warmup is None else options.warmup
     target = options.target_acceptance or (0.8 if found.is_gaussian else 0.95)
@@ -123,7 +126,7 @@ def draw_nuts(density: Density, options: Options, random: np.random.Generator) -
     if len(found.modes) > 1:
         troubles.append(_several_modes(density, found) + " Chains may not visit them in the right proportions.")
     description = (
-        f"NUTS after {warmup:,} warmup steps, with a {'dense' if dense else 'diagonal'} mass matrix"
+        f"NUTS after {warmup:,} warmup steps, with a {mass} mass matrix"
         f"{' seeded from the Hessian' * bool(found.guides)} and a target acceptance of {target:g}."
     )
     if (cut := np.mean(stats["tree_depth"] >= depth)) > 0.01:
@@ -177,6 +180,12 @@ def draw_vi(density: Density, options: Options, random: np.random.Generator) -> 
         fitted = fit_gaussian(density, Frame(centre, root), pace, random, bar.update)
     if not fitted.converged:
         found.troubles.append(f"The variational fit was still changing after {fitted.steps:,} steps.")
+    # Pareto k often misses one long direction among many good ones, but the Hessian shows it.
+    if (is_narrow := Frame(centre, pace).spread > _NARROWEST * Frame(centre, root).spread).any():
+        found.troubles.append(
+            f"Mean-field ignores correlations, which makes {name_some(density.coordinates.labels(is_narrow))} too "
+            'narrow. Use family="full-rank".'
+        )
     description = f"A {family} Gaussian in unconstrained coordinates, fitted in {fitted.steps:,} steps."
     return _draw_gaussian(density, fitted.gaussian, description, found, options, random)
 

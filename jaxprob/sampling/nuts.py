@@ -16,8 +16,9 @@ from jax import Array
 
 from jaxprob.objective import runtime
 from jaxprob.objective.program import pack
-from jaxprob.sampling.adaptation import improve_root, plan_windows
-from jaxprob.sampling.density import Density, Frame, Given
+from jaxprob.sampling.adaptation import diagonal_root, improve_root, plan_windows
+from jaxprob.sampling.density import Density, Given
+from jaxprob.sampling.frames import Frame
 
 # Under ArviZ's names.
 STATS = ("diverging", "tree_depth", "n_steps", "acceptance_rate", "energy", "step_size", "lp")
@@ -42,7 +43,7 @@ class _Chain(NamedTuple):
     averaging: Any  # the state of blackjax's dual averaging of the step size
 
 
-def compile_kernel(density: Density, dense: bool, max_tree_depth: int) -> Any:
+def compile_kernel(density: Density, mass: str, max_tree_depth: int) -> Any:
     """`(chain, frame, limits, target) -> (chain, count, rows)`. A row has a point, its gradient and its `STATS`.
 
     It stops at the first of two `limits`, on transitions and on gradients. A `target` of 0 holds the step size.
@@ -83,7 +84,7 @@ def compile_kernel(density: Density, dense: bool, max_tree_depth: int) -> Any:
 
     zeros = np.zeros(size)
     chain = _Chain(np.zeros(2, np.uint32), zeros, np.zeros(()), zeros, _begin_averaging(1.0))
-    frame = Frame(zeros, np.eye(size) if dense else zeros)
+    frame = Frame(zeros, diagonal_root(zeros, mass))
     return density.compile(("nuts", max_tree_depth), advance, chain, frame, np.zeros(2, np.int32), np.zeros(()))
 
 
@@ -109,7 +110,7 @@ class Chains:
         self._done = np.zeros(len(starts), int)
         self._gradients_per_call = 16
 
-    def run(self, root: np.ndarray, settings: Settings, is_gaussian: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def run(self, root: Any, settings: Settings, is_gaussian: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The points drawn after the warmup, as (chains, draws, size), and their `STATS`."""
         size, windows = self.density.size, plan_windows(settings.warmup, is_gaussian)
         for window in windows[:-1]:
@@ -125,7 +126,7 @@ class Chains:
         kinds = {"diverging": bool, "tree_depth": int, "n_steps": int}
         return frame.locate(rows[..., :size]), stats | {name: stats[name].astype(kind) for name, kind in kinds.items()}
 
-    def _advance(self, root: np.ndarray, count: int, target: float) -> np.ndarray:
+    def _advance(self, root: Any, count: int, target: float) -> np.ndarray:
         """The rows of `count` transitions of every chain, each in a frame that is centred where it began."""
         density, stop = self.density, threading.Event()
         rows = np.empty((len(self.points), count, 2 * density.size + len(STATS)))

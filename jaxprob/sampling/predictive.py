@@ -78,11 +78,12 @@ class Predictive:
             if problem.rows is None:
                 raise InputError("This log_likelihood returns a total, so it has no pointwise values.")
             traced = problem.likelihood
+            weights: Any = self.weights if data is None else None
 
             def rows(params: Any, entries: Any) -> Any:
                 leaves = jax.tree.leaves([params[name] for name in self.structure.trees])
                 known = traced.known(leaves, [entries[name] for name in traced.entries], constants_of(traced))
-                return weigh(traced.graph.evaluate(known)[0], self.weights if data is None else None)
+                return weigh(traced.graph.evaluate(known)[0], weights)
 
             entries = {name: problem.table[name] for name in traced.entries}
             return np.asarray(self._evaluate(rows, "log_likelihood", values, entries))

@@ -15,8 +15,11 @@ _MATERIAL = 20.0  # a plateau further below the mode than this is one that no ch
 
 def describe_improper(density: Density, found: Survey, with_hessian: bool) -> str:
     """A message that names the parameters in which the posterior is improper; "" if none was found."""
+    # A search that ran off along a log scale has left no room before overflow.
+    far = np.log(np.finfo(density.dtype).max) / 8
+    end = np.where(density.coordinates.is_log & (not found.modes), np.clip(found.end, -far, far), found.end)
     # Exactly on a funnel's axis the density does rise for ever, so the rays start beside it.
-    base = found.end + 1e-6 * (1 + abs(found.end)) * np.random.default_rng(0).standard_normal(density.size)
+    base = end + 1e-6 * (1 + abs(end)) * np.random.default_rng(0).standard_normal(density.size)
     lowest, marked = density.log_density(base) - _MATERIAL, np.zeros(density.size, bool)
     rays = [_axes(density, base), _ridges(density, found) if with_hessian and density.dtype == np.float64 else ()]
     for origin, step, moved in (ray for group in rays for ray in group):

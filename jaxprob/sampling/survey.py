@@ -7,7 +7,8 @@ import numpy as np
 from jaxprob.errors import InputError
 from jaxprob.fitting.single import open_box
 from jaxprob.objective.blame import explain_start
-from jaxprob.sampling.density import Density, Frame
+from jaxprob.sampling.density import Density
+from jaxprob.sampling.frames import Frame
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.protocols import Log, Outcome
 from jaxprob.solvers.search import search
@@ -103,7 +104,10 @@ def _scatter(density: Density, centre: np.ndarray, shift: np.ndarray) -> np.ndar
 
 
 def _climb(density: Density, start: np.ndarray, steps: int) -> Outcome:
-    return search(density, _no_bounds(density), start, _TOL, Log(steps))
+    try:
+        return search(density, _no_bounds(density), start, _TOL, Log(steps))
+    except np.linalg.LinAlgError:  # the Hessian overflowed on the way to infinity, so there is no mode this way
+        return Outcome(start, density.value(start), "non_finite", np.nan)
 
 
 def _is_mode(outcome: Outcome) -> bool:

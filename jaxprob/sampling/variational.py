@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.sampling.density import Density, Frame, Given
+from jaxprob.sampling.density import Density, Given
+from jaxprob.sampling.frames import Frame
 
 MOST_STEPS = 30_000
 _DRAWS = 8  # per step
