@@ -14,9 +14,11 @@ import jaxprob as jp
 from jaxprob import logpdf, models, priors
 from jaxprob.parameters.layout import Layout
 from jaxprob.parameters.structure import Structure
+from jaxprob.sampling import adaptation
 from jaxprob.sampling.adaptation import improve_root, plan_windows
 from jaxprob.sampling.coordinates import Coordinates
 from jaxprob.sampling.diagnostics import measure_mixing
+from jaxprob.sampling.frames import Frame
 from jaxprob.solvers.box import Box
 
 
@@ -227,14 +229,27 @@ def test_many_parameters_of_unequal_scales_need_no_hessian():
     agrees(posterior.draws["w"], 5 * scales, scales)
 
 
-def test_the_mass_matrix_of_a_gaussian_is_learned_from_unmixed_draws():
+def test_the_mass_matrix_of_a_gaussian_is_learned_from_unmixed_draws(monkeypatch):
     random = np.random.default_rng(0)
     covariance = (0.9 + 0.1 * np.eye(3)) * np.outer([1, 2, 30], [1, 2, 30])
     points = 3 + random.standard_normal((2, 10, 3)).cumsum(axis=1)
-    root = improve_root(np.eye(3), points, -points @ np.linalg.inv(covariance))
+    gradients = -points @ np.linalg.inv(covariance)
+    root = improve_root(np.eye(3), points, gradients)
     left = np.linalg.eigvals(np.linalg.solve(root @ root.T, covariance)).real
-    # A direction is either corrected exactly, or was within the factor of 2 that is ignored.
-    assert (abs(np.log(left)) < np.log(2)).all() and abs(left - 1).min() < 1e-5
+    assert (abs(np.log(left)) < np.log(2)).all()  # the factor that is ignored
+    monkeypatch.setattr(adaptation, "_IGNORED", 1.0)
+    monkeypatch.setattr(adaptation, "_RIDGE", 0.0)
+    root = improve_root(np.eye(3), points, gradients)
+    close(root @ root.T, covariance, 1e-6)
+
+
+def test_a_low_rank_mass_matrix_finds_a_ridge_from_fewer_draws_than_parameters():
+    ridge = np.full(400, 0.05)  # of length 1, along which the deviation is 50
+    noise = np.random.default_rng(0).standard_normal((2, 100, 400))
+    points, gradients = (noise + (gain - 1) * (noise @ ridge)[..., None] * ridge for gain in (50, 1 / 50))
+    root = improve_root(adaptation.diagonal_root(np.ones(400), "low-rank"), points, -gradients)
+    lengths = np.linalg.svd(Frame(None, root).stretch(np.eye(400)), compute_uv=False)
+    assert lengths[0] > 5 * lengths[1] and lengths[1] < 2 * lengths[-1]
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 55, 61, 200, 1000, 1234])
