@@ -11,6 +11,7 @@ from jaxprob.inference.comparison import compare, lr_test
 from jaxprob.inference.cross_validation import CrossValidation, cross_validate
 from jaxprob.inference.paths import path
 from jaxprob.inference.simulation import simulate
+from jaxprob.interop.saved_fits import load
 from jaxprob.marginal.driver import empirical_bayes
 from jaxprob.model import Model
 from jaxprob.parameters.specs import correlation, covariance, interval, ordered, positive, real, simplex, unit_interval
@@ -39,6 +40,7 @@ __all__ = [
     "cross_validate",
     "empirical_bayes",
     "interval",
+    "load",
     "logpdf",
     "lr_test",
     "map_estimate",

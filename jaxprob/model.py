@@ -1,12 +1,14 @@
 """A model: a log-likelihood, its parameters, and optionally a log-prior."""
 
+import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
 
 from jaxprob.data.classes import Classes
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError, require_choice
+from jaxprob.pickling import ByValue
 
 Params = Mapping[str, Any]
 Data = Mapping[str, Any]
@@ -24,8 +26,22 @@ class _FrozenDict(dict[str, Any]):
         return _FrozenDict, (dict(self),)
 
 
+class Recipe(NamedTuple):
+    """The call that made a built-in model, less its formula. It stands for the model's functions in a file."""
+
+    function: Callable[..., "Model"]
+    arguments: dict[str, Any]
+
+    def make(self, formulas: Any, context: Mapping[str, Any] | None) -> "Model":
+        return self.mark(replace(self.function(**self.arguments), formulas=formulas, context=context))
+
+    def mark(self, model: "Model") -> "Model":
+        object.__setattr__(model, "recipe", self)
+        return model
+
+
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(ByValue):
     """A probabilistic model, written as pure JAX functions.
 
     >>> import jaxprob as jp
@@ -76,6 +92,8 @@ class Model:
     notes: Callable[[Any], list[str]] | None = None
     latent: str | None = None
     marginal: Callable[[Any, Any], Any] | None = None
+    # No argument, so that a model changed with dataclasses.replace no longer passes for the built-in one.
+    recipe: Recipe | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("log_likelihood", "log_prior", "predict", "simulate", "prior_inputs", "notes", "marginal"):
@@ -96,6 +114,23 @@ class Model:
                 object.__setattr__(
                     self, "context", _FrozenDict(capture(self.formulas) if self.context is None else self.context)
                 )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.recipe is not None and not self.context:
+            return self.recipe.make, (self.formulas, {})
+        try:
+            return super().__reduce__()
+        except (pickle.PicklingError, TypeError, AttributeError) as error:  # the estimates are still worth carrying
+            return stand_in, (f"This model's functions could not be pickled ({error}).", self.classes)
+
+
+def stand_in(reason: str, classes: Classes | None) -> Model:
+    """Takes the place of a model whose functions are lost. Using it raises, with the reason."""
+
+    def refuse(*arguments: Any) -> NoReturn:
+        raise InputError(reason)
+
+    return Model(refuse, refuse, predict=refuse, simulate=refuse, classes=classes)
 
 
 def open_table(model: Model, data: Any, traced: bool = False) -> Table:

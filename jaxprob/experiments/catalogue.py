@@ -12,7 +12,8 @@ from typing import Any
 
 from jaxprob import models, priors, solvers
 from jaxprob.errors import InputError
-from jaxprob.experiments.config import Section, blame, read_bytes, require_known
+from jaxprob.experiments.config import Section, blame, require_known
+from jaxprob.files import read_bytes
 from jaxprob.model import Model
 
 

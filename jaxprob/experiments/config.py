@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxprob.errors import InputError, suggest
+from jaxprob.files import read_bytes
 
 _KINDS = {
     str: "text in quotes",
@@ -108,14 +109,6 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Sec
         except (tomllib.TOMLDecodeError, UnicodeError) as error:
             raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
     return Section(json.loads(json.dumps(values, default=_to_plain))), path
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        others = [other.name for other in path.parent.glob(f"*{path.suffix}")] if not path.exists() else []
-        raise InputError(f"Cannot read {path}: {error.strerror}. {suggest(path.name, others) * bool(others)}") from None
 
 
 def _to_plain(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import json
-import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import jax
 
 from jaxprob.errors import InputError
 from jaxprob.experiments.sums import Tally
+from jaxprob.files import write_atomically
 
 FORMAT = 1
 TABLE, RECORD, STATE = "table.csv", "record.json", "state"
@@ -50,12 +50,7 @@ class Folder:
         self.write(RECORD, json.dumps(record, indent=2).encode())
 
     def write(self, name: str, content: bytes) -> None:
-        temporary = self.path / STATE / f"{os.getpid()}.partial"  # a second run on this folder has its own
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(self.path / name)
+        write_atomically(self.path / name, content, self.path / STATE)
 
     def load(self, key: str) -> Tally | None:
         path = self.path / _tally_name(key)

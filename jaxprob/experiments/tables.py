@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxprob.errors import InputError, name_some, suggest
-from jaxprob.experiments.config import Section, read_bytes, require_known
+from jaxprob.experiments.config import Section, require_known
 from jaxprob.extras import require
+from jaxprob.files import read_bytes
 
 _FILE_KEYS = ("separator", "decimal", "encoding", "skip_rows")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"]  # not pandas's list, in which "None" is missing

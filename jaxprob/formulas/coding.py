@@ -15,10 +15,11 @@ from jaxprob.formulas.parts import Design, Factor, Part, Values
 from jaxprob.formulas.reading import Regression
 from jaxprob.formulas.syntax import is_call, is_lookup, label, parse
 from jaxprob.formulas.variables import Context, Variable
+from jaxprob.pickling import ByValue
 
 
 @dataclass(frozen=True, eq=False)
-class Coding:
+class Coding(ByValue):
     """Builds entries from any rows of a frame. That of a fit, `fit.coding`, holds levels and knots, but no rows.
 
     As the `formulas` of a `Model` it is used as it is, whatever rows the model is given.
@@ -42,6 +43,10 @@ class Coding:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.parts)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for part in self.parts.values() for variable in part.variables]
 
     def columns(self, names: Any = None) -> list[str]:
         """The columns that the named entries are built from; by default, all entries."""

@@ -1,6 +1,9 @@
 """What the built-in models share."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +11,27 @@ import numpy as np
 from jax import Array
 
 from jaxprob.errors import InputError
+from jaxprob.model import Model, Recipe
 from jaxprob.parameters.specs import Spec, real
 from jaxprob.priors import Prior
 
 _LARGEST_RATE = 1e5
+
+
+P = ParamSpec("P")
+
+
+def built_in(function: Callable[P, Model]) -> Callable[P, Model]:
+    """Gives the model its recipe, with which a saved fit makes it again."""
+
+    @functools.wraps(function)
+    def make(*given: P.args, **named: P.kwargs) -> Model:
+        model, arguments = function(*given, **named), inspect.signature(function).bind(*given, **named).arguments
+        if (formula := arguments.pop("formula", None)) is not None:
+            arguments["intercept"] = read_formula(formula, arguments.get("intercept", True))[1]
+        return Recipe(make, arguments).mark(model)
+
+    return make
 
 
 def require_prior(prior: Any, kind: type[Prior]) -> None:

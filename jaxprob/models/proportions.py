@@ -11,11 +11,12 @@ from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
 from jaxprob.models import conjugate
-from jaxprob.models.parts import column, prior_on
+from jaxprob.models.parts import built_in, column, prior_on
 from jaxprob.parameters.specs import simplex, unit_interval
 from jaxprob.priors import Beta, Dirichlet
 
 
+@built_in
 def bernoulli(prior: Beta | None = None, *, classes: Sequence[Any] | None = None) -> Model:
     """y ~ Bernoulli(p), where `p` is the probability of the last of two classes."""
     return Model(
@@ -28,6 +29,7 @@ def bernoulli(prior: Beta | None = None, *, classes: Sequence[Any] | None = None
     )
 
 
+@built_in
 def binomial(prior: Beta | None = None) -> Model:
     """y[i] ~ Binomial(n[i], p[i]), with one `p` per row."""
     return Model(
@@ -40,6 +42,7 @@ def binomial(prior: Beta | None = None) -> Model:
     )
 
 
+@built_in
 def categorical(prior: Dirichlet | None = None, *, classes: Sequence[Any] | None = None) -> Model:
     """y ~ Categorical(p). `classes` lists the labels, so that one that never occurs can have a probability."""
     arguments = prior_on("p", prior, Dirichlet, conjugate.DirichletCategorical())

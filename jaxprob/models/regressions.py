@@ -16,12 +16,13 @@ from jaxprob import logpdf
 from jaxprob.data.classes import Classes
 from jaxprob.model import Model
 from jaxprob.models.conjugate import NormalRegression
-from jaxprob.models.parts import coefficients, column, draw_poisson, linear_predictor, read_formula
+from jaxprob.models.parts import built_in, coefficients, column, draw_poisson, linear_predictor, read_formula
 from jaxprob.models.penalties import coefficient_prior, standardised
 from jaxprob.parameters.specs import positive
 from jaxprob.priors import CoefficientPrior, Normal
 
 
+@built_in
 def linear_regression(
     formula: str | None = None,
     *,
@@ -45,6 +46,7 @@ def linear_regression(
     )
 
 
+@built_in
 def ridge(lam: float = 1.0, *, formula: str | None = None, intercept: bool = True, standardize: bool = False) -> Model:
     """Its MAP minimises sum((y - X w - b)**2) + lam * sum(w**2): the prior is w ~ N(0, sigma**2 / lam)."""
     model = _penalised(
@@ -57,6 +59,7 @@ def ridge(lam: float = 1.0, *, formula: str | None = None, intercept: bool = Tru
     )
 
 
+@built_in
 def lasso(lam: float = 1.0, *, formula: str | None = None, intercept: bool = True, standardize: bool = False) -> Model:
     """Its MAP minimises sum((y - X w - b)**2) + lam * sum(|w|): the prior is Laplace, with scale 2 sigma**2 / lam."""
     return _penalised(
@@ -77,6 +80,7 @@ def _penalised(
     )
 
 
+@built_in
 def logistic_regression(
     formula: str | None = None,
     *,
@@ -102,6 +106,7 @@ def logistic_regression(
     )
 
 
+@built_in
 def softmax_regression(
     formula: str | None = None,
     *,
@@ -126,6 +131,7 @@ def softmax_regression(
     )
 
 
+@built_in
 def poisson_regression(
     formula: str | None = None,
     *,
@@ -145,6 +151,7 @@ def poisson_regression(
     )
 
 
+@built_in
 def negative_binomial_regression(
     formula: str | None = None,
     *,

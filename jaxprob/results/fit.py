@@ -159,6 +159,12 @@ class Fit(Summarised):
             for i, element, _ in self.structure.assign(name, 0, "names")
         ])  # fmt: skip
 
+    def save(self, path: Any) -> None:
+        """Write a small file for `jp.load`, with no training data and no pickle. An old file is replaced whole."""
+        from jaxprob.interop.saved_fits import save  # which is in a higher layer, as it knows the built-in models
+
+        save(self, path)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"profiler": None}  # it refers to the data
 
