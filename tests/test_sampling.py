@@ -19,6 +19,7 @@ from jaxprob.sampling.adaptation import improve_root, plan_windows
 from jaxprob.sampling.coordinates import Coordinates
 from jaxprob.sampling.diagnostics import measure_mixing
 from jaxprob.sampling.frames import Frame
+from jaxprob.sampling.streams import wrap_key
 from jaxprob.solvers.box import Box
 
 
@@ -227,6 +228,22 @@ def test_many_parameters_of_unequal_scales_need_no_hessian():
     posterior = jp.sample(model, warmup=200, draws=2000, chains=2)
     assert "low-rank mass matrix and" in posterior.description
     agrees(posterior.draws["w"], 5 * scales, scales)
+
+
+def test_random_streams_are_splitmix64_and_independent():
+    def draw(key):
+        keys = jax.random.split(jax.random.fold_in(key, 1), 2)
+        return jax.vmap(jax.random.uniform)(jnp.concatenate([key[None], jax.random.fold_in(key, 0)[None], keys]))
+
+    def both(data):
+        keys = jax.vmap(lambda i: jax.random.fold_in(wrap_key(data), i))(jnp.arange(20_000))
+        return jax.random.bits(wrap_key(data), (2,), np.uint64), jax.vmap(draw)(keys)
+
+    with jax.enable_x64(True):
+        bits, uniforms = map(np.asarray, jax.jit(both)(np.zeros(2, np.uint32)))
+    assert bits.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]  # the generator's first outputs from seed 0
+    assert stats.kstest(uniforms.ravel(), "uniform").pvalue > 1e-3
+    close(np.corrcoef(np.hstack([uniforms[1:], uniforms[:-1]]).T), np.eye(8), 4 / np.sqrt(20_000))
 
 
 def test_the_mass_matrix_of_a_gaussian_is_learned_from_unmixed_draws(monkeypatch):

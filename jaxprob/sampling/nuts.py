@@ -19,6 +19,7 @@ from jaxprob.objective.program import pack
 from jaxprob.sampling.adaptation import diagonal_root, improve_root, plan_windows
 from jaxprob.sampling.density import Density, Given
 from jaxprob.sampling.frames import Frame
+from jaxprob.sampling.streams import wrap_key
 
 # Under ArviZ's names.
 STATS = ("diverging", "tree_depth", "n_steps", "acceptance_rate", "energy", "step_size", "lp")
@@ -59,7 +60,7 @@ def compile_kernel(density: Density, mass: str, max_tree_depth: int) -> Any:
 
         def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             chain, count, work, kept = carry
-            following, key = jax.random.split(jax.random.wrap_key_data(chain.key, impl="threefry2x32"))
+            following, key = jax.random.split(wrap_key(chain.key))
             state, step_size = hmc.HMCState(chain.y, chain.log_density, chain.gradient), jnp.exp(chain.averaging[0])
             state, info = transition(key, state, log_density, step_size, jnp.ones(size), max_tree_depth)
             adapted = adapt(DualAveragingAdaptationState(*chain.averaging), info.acceptance_rate)

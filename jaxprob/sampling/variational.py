@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxprob.sampling.density import Density, Given
 from jaxprob.sampling.frames import Frame
+from jaxprob.sampling.streams import wrap_key
 
 MOST_STEPS = 30_000
 _DRAWS = 8  # per step
@@ -102,7 +103,7 @@ def _compile_piece(density: Density, like: Frame, pace: np.ndarray) -> tuple[Any
             state = family.step(key, carry[0], log_density, optax.GradientTransformation(adam.init, update), _DRAWS)[0]
             return (state, jax.tree.map(lambda total, part: total + part / _PIECE, carry[1], state[:2])), None
 
-        keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), _PIECE)
+        keys = jax.random.split(wrap_key(key), _PIECE)
         return jax.lax.scan(step, (state, jax.tree.map(jnp.zeros_like, state[:2])), keys)[0]
 
     shapes = jax.eval_shape(lambda: family.init(jnp.zeros(size), adam))
