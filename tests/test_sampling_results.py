@@ -107,9 +107,22 @@ def test_a_pickle_keeps_the_draws_and_not_the_data(posterior):
     copy = pickle.loads(pickle.dumps(posterior))
     assert copy.summary() == posterior.summary()
     with pytest.raises(jp.InputError, match="pass data"):
-        copy.with_model(MODEL).predict()
+        copy.predict()
     new = {"X": np.ones((2, 2))}
-    close(copy.with_model(MODEL).predict(new), posterior.predict(new), 0)
+    close(copy.predict(new), posterior.predict(new), 0)
+
+
+def test_formulas_code_new_rows_as_they_did_the_sampled_ones():
+    frame = labelled()["X"].assign(cured=labelled()["y"], when=pd.Timestamp(0), ward=["a", "b"] * 30 + ["a"])
+    model = models.logistic_regression("cured ~ center(age) + ward", prior=priors.Normal(2.0))
+    posterior = jp.sample(model, frame, missing="drop", method="laplace")
+    assert list(posterior.to_frame().index)[:2] == ["w[center(age)]", "w[ward[T.b]]"]
+    new = frame.iloc[[3, 5]]
+    close(posterior.predict(new.drop(columns="cured")), posterior.predict()[..., [2, 4]])
+    close(pickle.loads(pickle.dumps(posterior)).log_likelihood(new), posterior.log_likelihood()[..., [2, 4]])
+    for data, rows in ((None, 60), (new.drop(columns="cured"), 2)):
+        drawn = posterior.simulate(data, thin=50)["cured"]
+        assert drawn.shape == (4, 20, rows) and set(drawn.ravel()) == {"no", "yes"}
 
 
 def test_new_data_compile_nothing_and_a_seed_fixes_the_draws(posterior, monkeypatch):
@@ -152,11 +165,11 @@ def test_a_funnel_is_not_seeded_and_its_divergences_warn():
     model = jp.Model(
         lambda p, d: logpdf.normal(d["y"], p["theta"], 10.0),
         {"theta": jp.real(8), "tau": jp.positive()},
-        lambda p: logpdf.normal(p["theta"], 0.0, p["tau"]).sum() + logpdf.half_cauchy(p["tau"], 5.0),
+        lambda p: logpdf.normal(p["theta"], 0.0, p["tau"]).sum() + logpdf.gamma(p["tau"], 0.3, 0.1),
     )
     data = {"y": np.linspace(-10, 10, 8)}
     with pytest.warns(jp.FitWarning, match="transitions diverged"):
-        funnel = jp.sample(model, data, warmup=300, draws=500, target_acceptance=0.8)
+        funnel = jp.sample(model, data, warmup=300, target_acceptance=0.6, max_tree_depth=6)
     assert "Hessian" not in funnel.description
     assert funnel.divergences == funnel.stats["diverging"].sum() > 0
     with pytest.raises(jp.InputError, match="needs a smooth mode"):

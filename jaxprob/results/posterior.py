@@ -1,7 +1,6 @@
 """The result of sampling."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxprob import plots
 from jaxprob.errors import name_some, require_count
 from jaxprob.extras import require
-from jaxprob.model import Model, require_model
 from jaxprob.parameters.structure import Structure
 from jaxprob.results.fit import normal_quantile
 from jaxprob.results.summary import Summarised, Summary, element_rows, number, tails
@@ -122,10 +121,9 @@ class Posterior(Summarised):
         results = function(values.reshape(-1, values.shape[-1]), *arguments)
         return jax.tree.map(lambda result: result.reshape(*values.shape[:2], *result.shape[1:]), results)
 
-    def with_model(self, model: Model) -> "Posterior":
-        """This posterior with its model again, after a pickle that could not hold the model's functions."""
-        require_model(model)
-        return dataclasses.replace(self, predictive=dataclasses.replace(self.predictive, model=model))
+    def plot(self, names: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """Each chain's draws in order, by `jp.plots.traces`."""
+        return plots.traces(self, names, **options)
 
     def to_arviz(self, data: Any = None, *, log_likelihood: bool = True) -> Any:
         """The draws of all that was sampled, `stats`, and the pointwise log-likelihood that `arviz.loo` needs.

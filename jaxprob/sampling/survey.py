@@ -78,7 +78,9 @@ def _finite_start(density: Density) -> np.ndarray:
     if np.isfinite(density.log_density(start)):
         return start
     fault = explain_start(problem, x)
-    nearby = find_finite(density, _no_bounds(density), start, _unchosen(density))
+    nearby = find_finite(
+        lambda z: bool(np.isfinite(density.log_density(z))), _no_bounds(density), start, _unchosen(density)
+    )
     if nearby is None:
         raise InputError(
             f"Sampling cannot start, because {fault} at the starting values. Pass others with init=, or declare the "
