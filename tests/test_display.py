@@ -14,6 +14,7 @@ from common import T8, logistic
 
 import jaxprob as jp
 from jaxprob import models, progress
+from jaxprob.inference.comparison import LikelihoodRatio
 from jaxprob.parameters.structure import Structure
 from jaxprob.results.elements import Elements
 from jaxprob.results.summary import Summary, label_of, summarise
@@ -48,7 +49,7 @@ RESULTS = {
     "profile": (lambda: linear().profile(f"w[{NAME}]", [0, 1]), f"w[{NAME}]"),
     "comparison": (lambda: jp.compare({NAME: linear(), "null": linear(fixed={"w": 0})}), NAME),
     "test": (lambda: jp.lr_test(linear(fixed={"w": 0}), linear()), "<0.0001"),
-    "tests": (lambda: jp.lr_test(linear({**DATA, "y": YS}, fixed={"w": 0}), linear({**DATA, "y": YS})), "<0.0001"),
+    "tests": (lambda: LikelihoodRatio(np.array([20, np.nan]), 1, np.array([8e-6, np.nan])), "<0.0001"),
 }
 
 

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from common import T8, T8_INTERCEPT, T8_SLOPE, close, logistic
+from common import T8, T8_INTERCEPT, T8_SLOPE, close, logistic, normal_mean
 from matplotlib.figure import Figure
 
 import jaxprob as jp
@@ -88,6 +88,19 @@ def test_many_estimates_are_all_drawn_and_some_labelled():
     assert len(marks(ax, "o")) == 47  # not the held lam
     assert (len(rows(ax)), rows(ax)[-1]) == (20, "sigma")
     assert legend(ax) == [f"{(fit.params['w'] == 0).sum()} zero"]
+
+
+def test_integrated_parameters_are_drawn_only_by_name():
+    fit = jp.empirical_bayes(models.ridge(), DATA)
+    assert rows(fit.plot()) == ["b", "sigma", "lam"]
+    close(bars(fit.plot("w")), fit.confint()["w"])
+
+
+def test_a_posterior():
+    posterior = jp.sample(normal_mean(), {"y": [1.0, 2.0, 6.0]}, method="laplace")
+    draws = posterior.draws["mean"]
+    close(bars(plots.estimates(posterior, level=0.5))[0], np.quantile(draws, [0.25, 0.75]))
+    close([line.get_ydata() for line in plots.traces(posterior).lines], draws)
 
 
 def test_histories_share_axes():

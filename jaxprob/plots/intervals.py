@@ -1,6 +1,6 @@
 """Estimates, with their intervals."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,35 +11,58 @@ from jaxprob.plots.selection import Names, choose, flatten, listed, maximised, r
 _MOST_LABELS = 40
 
 
+class _Rows(NamedTuple):
+    at: np.ndarray  # among all elements
+    values: np.ndarray
+    ends: np.ndarray
+    flags: np.ndarray
+    title: str
+
+
 def estimates(fit: Any, names: Names = None, *, level: float = 0.95, method: str | None = None, ax: Any = None) -> Any:
     """A row for each element, with its estimate and its interval from `fit.confint(level, method)`.
 
-    `fit` is one fit, or a bootstrap. Held and integrated parameters are left out unless they are in `names`. A flagged
-    estimate is a hollow orange mark, and an arrow at the edge stands for a value or an end that runs off the axis.
+    `fit` is one fit or a bootstrap, or a posterior with its means and credible intervals. Held and integrated
+    parameters are left out unless they are in `names`. A flagged estimate is a hollow orange mark, and an arrow at the
+    edge stands for a value or an end that runs off the axis.
     """
-    require_result(fit, "elements", "a fit or a bootstrap")
+    at, values, ends, flags, title = (_of_posterior if hasattr(fit, "draws") else _of_fit)(fit, names, level, method)
+    count = len(at) if len(at) <= _MOST_LABELS else _MOST_LABELS // 2
+    labelled, ax = np.linspace(0, len(at) - 1, count).round().astype(int), open_axes(ax, height=1.1 + 0.22 * count)
+    _draw_rows(ax, values, ends, flags)
+    remarks = [f" ({flag})" if flag and count == len(at) else "" for flag in flags[labelled]]
+    labels = [shorten(fit.structure.labels[i]) + remark for i, remark in zip(at[labelled], remarks, strict=True)]
+    ax.set_yticks(labelled, labels, parse_math=False)
+    name_axes(ax, xlabel=title)
+    return ax
+
+
+def _of_fit(fit: Any, names: Names, level: float, method: str | None) -> _Rows:
+    require_result(fit, "elements", "a fit, a bootstrap or a posterior")
     single = getattr(fit, "original", fit)
     if np.ndim(single.status):
         raise InputError("This plot takes one fit, such as fits[0]. For a batch, use jp.plots.sampling_distribution.")
     method = method or ("wald" if single is fit else "percentile")
-    at = choose(fit.structure, names, maximised(single))
     if single is not fit and method == "wald":
         raise InputError('A bootstrap has "percentile" and "bca" intervals. For "wald", plot its .original.')
+    at = choose(fit.structure, names, maximised(single))
+    if names is None and method == "profile":  # which takes refits, so only what is drawn gets one
+        names = [fit.structure.labels[i] for i in at]
     ends = flatten(fit.confint(level, method, None if names is None else listed(names)))
-    ends, flags = ends.reshape(-1, 2)[at if names is None else slice(None)], flatten(single.flags)[at]
-
-    labelled = (
-        np.linspace(0, len(at) - 1, len(at) if len(at) <= _MOST_LABELS else _MOST_LABELS // 2).round().astype(int)
-    )
-    ax = open_axes(ax, height=1.1 + 0.22 * len(labelled))
-    _draw_rows(ax, single.elements.values[at], ends, flags)
-    remarks = [f" ({flag})" if flag and len(labelled) == len(at) else "" for flag in flags[labelled]]
-    labels = [shorten(fit.structure.labels[i]) + remark for i, remark in zip(at[labelled], remarks, strict=True)]
-    ax.set_yticks(labelled, labels, parse_math=False)
+    ends = ends.reshape(-1, 2)[at if names is None else slice(None)]
     kind = {"wald": "Wald", "bca": "BCa"}.get(method.lower(), method)
-    title = f"estimate and {100 * level:g}% {kind} interval" if not np.isnan(ends).all() else "estimate (no intervals)"
-    name_axes(ax, xlabel=title + ("" if single.converged else f"; status: {single.status}"))
-    return ax
+    title = "estimate (no intervals)" if np.isnan(ends).all() else f"estimate and {100 * level:g}% {kind} interval"
+    title += "" if single.converged else f"; status: {single.status}"
+    return _Rows(at, single.elements.values[at], ends, flatten(single.flags)[at], title)
+
+
+def _of_posterior(posterior: Any, names: Names, level: float, method: str | None) -> _Rows:
+    if method is not None:
+        raise InputError("A posterior has central credible intervals, so it takes no method.")
+    at = choose(posterior.structure, names, ~posterior.held)
+    ends, flags = flatten(posterior.interval(level)).reshape(-1, 2)[at], np.where(posterior.held[at], "fixed", "")
+    title = f"mean and {100 * level:g}% credible interval" + ("; not reliable" if posterior.message else "")
+    return _Rows(at, flatten(posterior.mean)[at], ends, flags, title)
 
 
 def _draw_rows(ax: Any, values: np.ndarray, ends: np.ndarray, flags: np.ndarray) -> None:
