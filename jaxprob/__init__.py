@@ -1,5 +1,8 @@
 """Maximum-likelihood and MAP estimates, with checked convergence and standard errors, for any JAX likelihood."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from jaxprob import logpdf, models, plots, priors, solvers
 from jaxprob.data.batched import batched
 from jaxprob.data.classes import Classes
@@ -58,3 +61,9 @@ __all__ = [
     "solvers",
     "unit_interval",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "sklearn":  # which imports scikit-learn, so it waits to be asked for
+        return _importlib.import_module("jaxprob.sklearn")
+    raise AttributeError(f"module 'jaxprob' has no attribute {name!r}")
