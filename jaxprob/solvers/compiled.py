@@ -4,6 +4,7 @@ This settles the fits that are plainly sound: stationary, with a well-conditione
 Any other is handed back, with where it got to, for the host's diagnosis.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,7 +55,9 @@ def _select(test: Array, a: Any, b: Any) -> Any:
 
 def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """On a CPU, a batched LAPACK call waits for XLA's threads, which deadlocks once each of them is in such a call."""
-    return jax.custom_batching.sequential_vmap(function) if jax.default_backend() == "cpu" else function
+    return functools.partial(
+        jax.lax.platform_dependent, cpu=jax.custom_batching.sequential_vmap(function), default=function
+    )
 
 
 def _eigh(matrix: Array, is_needed: Array) -> tuple[Array, Array]:
