@@ -352,3 +352,12 @@ def test_an_interrupt_stops_the_work(request):
         runtime.for_each(work, range(1, 100_000), np.dtype(float), lambda done: None)
     jp.mle_estimate(normal_mean(), {"y": batched(jax.numpy.ones((2, 3)))})  # the threads are free again
     assert len(calls) < 10_000
+
+
+def test_histories_of_any_length_are_kept(monkeypatch):
+    monkeypatch.setitem(group_kernel.LARGEST_GROUP, "cpu", 2)
+    model = jp.Model(lambda p, d: logpdf.poisson_log(d["y"], p["log_rate"]), {"log_rate": jp.real()})
+    fits = jp.mle_estimate(model, {"y": np.array([0, 1, 2])}, init={"log_rate": batched([0.1, 1, 20, 25, 0.5])})
+    assert fits.steps.min() < 10 < fits.steps.max()
+    np.testing.assert_array_equal(np.isnan(fits.history), np.arange(fits.steps.max()) >= fits.steps[:, None])
+    close(fits.history[np.arange(5), fits.steps - 1], -fits.log_likelihood)

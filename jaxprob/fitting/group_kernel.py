@@ -27,7 +27,8 @@ MOST_STEPS = 100  # in the compiled loop; a member that needs more goes on alone
 # Elements in a group's largest array: in cache on a CPU, and enough to fill the cores of an accelerator.
 GROUP_ELEMENTS = {"cpu": 2**17, "accelerator": 2**27}
 LARGEST_GROUP = {"cpu": 128, "accelerator": 2**17}
-_FEW_PARAMETERS = 8  # up to which tangents through one predictor are faster than X'DX
+_USUAL_STEPS = 10  # of the history, which are always copied to the host
+_FEW_COLUMNS = 8  # up to which a library's matrix product is the slowest way to X'DX
 _SHORT_GRAPH = 64  # operations; with so few, the solver is most of what is compiled
 _DIGITS = 0.6  # the share of them that conditioning may cost a Hessian, before the host measures it better
 
@@ -39,10 +40,11 @@ def hessian_kernel(problem: Problem) -> tuple[Callable[[Array, Inputs], Array], 
         try:
             _, axes = problem.resize(problem.rows)
             cut = find_cut(problem.likelihood.graph, axes, program.estimated)
-            if cut.predictors and 2 * cut.width < size and (cut.width > 1 or size > _FEW_PARAMETERS):
-                return functools.partial(predictor_kernel, program, cut, axes), program.largest_value * max(
-                    cut.width, size // 2
-                )
+            columns = sum(problem.likelihood.graph.shape(p.coefficients)[p.feature_axis] for p in cut.predictors)
+            narrow = [p.width for p in cut.predictors] == [1] and columns <= _FEW_COLUMNS
+            if cut.predictors and 2 * cut.width < size and (narrow or cut.width > 1 or size > _FEW_COLUMNS):
+                kernel = functools.partial(predictor_kernel, program, cut, axes, narrow=narrow)
+                return kernel, program.largest_value * max(cut.width, size // 2)
         except DependentRows:
             pass
     return lambda x, inputs: program.curvature_kernel(
@@ -79,24 +81,36 @@ class GroupKernel:
         self._executables: dict[str, Any] = {}
 
     def compile(self) -> None:
-        self._call("fit", self._fit, np.resize(self.cohort.members, self.group), run=False)
+        self._call("fit", self._fit, self._padded(self.cohort.members), run=False)
 
     def fit(self, members: np.ndarray) -> tuple[Ending, Piece]:
-        packed, piece = self._call("fit", self._fit, np.resize(members, self.group))
-        size = self.layout.size
-        parts = np.split(packed, np.cumsum([1, 1, 1, 1, 1, size, size, size * size, size, size]), axis=1)
-        is_sound, exit_, steps, value, log_likelihood = (part[: len(members), 0] for part in parts[:5])
-        x, on_bound, root, *rest = (part[: len(members)] for part in parts[5:])
-        ending = is_sound > 0, exit_.astype(int), steps.astype(int), value, log_likelihood, x, on_bound > 0
-        return Ending(*ending, root.reshape(-1, size, size), *rest), jax.tree.map(lambda a: a[: len(members)], piece)
+        """How the members ended, and their weights. If all are sound, there is no peak or last step."""
+        (ending, long_history), piece = self._call("fit", self._fit, self._padded(members))
+
+        def collect(part: Array) -> np.ndarray:
+            return np.asarray(part, np.float64 if part.dtype.kind == "f" else None)[: len(members)]
+
+        # Copying from an accelerator costs as much as fitting, so what is seldom needed stays there.
+        if collect(ending.is_sound).all():
+            ending = ending._replace(peak=None, last_step=None)
+        if (steps := collect(ending.steps).max()) > _USUAL_STEPS:
+            ending = ending._replace(history=long_history)
+        ending = jax.tree.map(collect, ending)
+        return ending._replace(history=ending.history[:, :steps]), jax.tree.map(
+            lambda a: a[: len(members)], piece._replace(entries={})
+        )
 
     def influences(self, members: np.ndarray, x: np.ndarray, root: np.ndarray) -> np.ndarray:
         """For each member, the slope of each row's log-likelihood along each column of its root."""
         more = [to_working(np.resize(a, (self.group, *a.shape[1:]))) for a in (x, root.swapaxes(-1, -2))]
-        return self._call("influence", self._influences, np.resize(members, self.group), *more)[0][: len(members)]
+        slopes, _ = self._call("influence", self._influences, self._padded(members), *more)
+        return np.asarray(slopes, np.float64)[: len(members)]
+
+    def _padded(self, members: np.ndarray) -> np.ndarray:
+        return members[: self.group] if len(members) >= self.group else np.resize(members, self.group)
 
     def _call(
-        self, name: str, function: Callable[..., Array], members: np.ndarray, *more: Any, run: bool = True
+        self, name: str, function: Callable[..., Any], members: np.ndarray, *more: Any, run: bool = True
     ) -> tuple[Any, Piece]:
         piece, problem = self.cohort.fetch(members), self.cohort.problem
         mass = np.full(len(members), problem.n_obs) if piece.weights is None else piece.weights.sum(axis=1)
@@ -110,7 +124,7 @@ class GroupKernel:
             self._executables[name] = runtime.compiled(
                 (key, self.layout.pinned.tobytes()), function, *arguments, effort=effort
             )
-        return np.asarray(self._executables[name](*arguments), np.float64) if run else None, piece
+        return self._executables[name](*arguments) if run else None, piece
 
     def _inputs(self, varying: Any, shared: Inputs) -> Inputs:
         """One member's."""
@@ -124,7 +138,7 @@ class GroupKernel:
             scalars=shared.scalars.at[1].set(own[-1]),
         )
 
-    def _fit(self, varying: Any, shared: Inputs, bounds: Array, limits: Array) -> Array:
+    def _fit(self, varying: Any, shared: Inputs, bounds: Array, limits: Array) -> tuple[Ending, Array]:
         size = self.layout.size
         boxes, starts = jax.vmap(lambda own: Box(*bounds).place(jnp, own[:size], self.layout.pinned))(varying[0])
 
@@ -133,7 +147,7 @@ class GroupKernel:
 
         settings = Settings(limits[0], float(jnp.finfo(starts.dtype).eps), self._is_bounded)
         ending = run_group(evaluate, boxes, settings, starts, limits[1], MOST_STEPS, _DIGITS)
-        return jnp.concatenate([part.reshape(self.group, -1).astype(starts.dtype) for part in ending], axis=1)
+        return ending._replace(history=ending.history[:, :_USUAL_STEPS]), ending.history
 
     def _influences(
         self, varying: Any, shared: Inputs, bounds: Array, limits: Array, x: Array, directions: Array

@@ -1,5 +1,6 @@
 """Gathering the members of a batch into one result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxprob.errors import InputError
 from jaxprob.fitting.request import Request
+from jaxprob.objective import runtime
 from jaxprob.objective.problem import Problem
 from jaxprob.parameters.layout import Layout
 from jaxprob.results.batch import BatchFit
@@ -19,7 +21,7 @@ from jaxprob.solvers.protocols import Outcome
 
 MAX_RESULT_BYTES = 8 * 2**30
 _HISTORY_ELEMENTS = 2**25  # so that one slow member cannot make a million histories long
-_CHUNK_ELEMENTS = 2**22
+_CHUNK_ELEMENTS = 2**19
 
 
 class Ledger:
@@ -29,26 +31,27 @@ class Ledger:
         self.problem, self.layout, self.box, self.request = problem, layout, box, request
         size, elements = layout.size, problem.structure.size
         columns = size if request.cov is not None else 0
-        if (needed := 8 * count * (elements * (columns + 1) + size * columns)) > MAX_RESULT_BYTES:
+        if (needed := 8 * count * (elements + size + max(size, elements) * columns)) > MAX_RESULT_BYTES:
             raise InputError(
                 f"The results of {count:,} fits with {size:,} parameters need {needed / 2**30:.0f} GiB, and the limit "
                 f"is {MAX_RESULT_BYTES // 2**30}. Pass cov=None, or fit the batch in parts."
             )
         self.is_settled, self.steps = np.zeros(count, bool), np.zeros(count, int)
         self.x, self.on_bound = np.zeros((count, size)), np.zeros((count, size), bool)
-        self.root = np.zeros((count, size, columns))
+        self.root = np.zeros((count, max(size, elements), columns))
         self.value, self.log_likelihood, self.n_obs, self.mass = np.zeros((4, count))
-        self.histories: list[tuple[np.ndarray, np.ndarray]] = []
+        self.histories: list[tuple[Any, np.ndarray]] = []
         self.alone: dict[int, Fit] = {}
 
     def add_group(self, members: np.ndarray, ending: Ending, robust: np.ndarray | None, n_obs: Any, mass: Any) -> None:
         """Members that are not sound are entered again later."""
-        self.is_settled[members], self.steps[members], self.x[members] = ending.is_sound, ending.steps, ending.x
-        self.on_bound[members], self.n_obs[members], self.mass[members] = ending.on_bound, n_obs, mass
-        self.value[members], self.log_likelihood[members] = ending.value, ending.log_likelihood
-        self.root[members] = (ending.root if robust is None else robust)[..., : self.root.shape[-1]]
-        sound = ending.is_sound
-        self.histories.append((members[sound], ending.history[sound, : ending.steps[sound].max(initial=0)]))
+        at, sound = _as_index(members), ending.is_sound
+        self.is_settled[at], self.steps[at], self.x[at] = sound, ending.steps, ending.x
+        self.on_bound[at], self.n_obs[at], self.mass[at] = ending.on_bound, n_obs, mass
+        self.value[at], self.log_likelihood[at] = ending.value, ending.log_likelihood
+        self.root[at, : self.layout.size] = (ending.root if robust is None else robust)[..., : self.root.shape[-1]]
+        history = np.where(np.arange(ending.history.shape[1]) < ending.steps[:, None], ending.history, np.nan)
+        self.histories.append((at, history) if sound.all() else (members[sound], history[sound]))
 
     def add_fit(self, member: int, fit: Fit) -> None:
         self.alone[member] = fit
@@ -70,7 +73,8 @@ class Ledger:
             self.histories.append((np.array([i]), fit.history[None]))
         fits = [self.alone[i] for i in range(count)] if len(self.alone) == count else []
         marginals = [fit.log_marginal_likelihood for fit in fits]
-        is_whole = np.allclose(self.n_obs, self.n_obs.round(), rtol=1e-12, atol=0)
+        whole = self.n_obs.round()
+        is_whole = np.array_equal(self.n_obs, whole) or np.allclose(self.n_obs, whole, rtol=1e-12, atol=0)
         return BatchFit(
             model=self.request.model,
             structure=problem.structure,
@@ -82,7 +86,7 @@ class Ledger:
             message=message,
             log_likelihood=self.log_likelihood,
             log_posterior=log_posterior,
-            n_obs=self.n_obs.round().astype(int) if is_whole else self.n_obs,
+            n_obs=whole.astype(int) if is_whole else self.n_obs,
             n_params=n_params,
             steps=self.steps,
             history=self._history(),
@@ -102,57 +106,57 @@ class Ledger:
         )
 
     def _elements(self) -> Elements:
-        layout, has_root = self.layout, self.request.cov is not None
+        """The roots are carried to the elements in place."""
+        layout, has_root, dtype = self.layout, self.request.cov is not None, self.problem.dtype
         shape = len(self.x), layout.structure.size
-        elements = Elements(
-            np.empty(shape, self.problem.dtype),
-            np.zeros(shape, np.int8),
-            np.empty((*shape, layout.size)) if has_root else None,
-            None,
-        )
+        root = self.root[:, : shape[1]] if has_root else None
+        elements = Elements(np.empty(shape, dtype), np.zeros(shape, np.int8), root, None)
         step = max(1, _CHUNK_ELEMENTS // max(shape[1] * layout.size, 1))
-        for rows in (slice(start, start + step) for start in range(0, len(self.x), step)):
-            if not self.is_settled[rows].any():
-                continue
-            outcome = Outcome(
-                self.x[rows], 0.0, "converged", 0.0, self.root[rows] if has_root else None, self.on_bound[rows]
-            )
-            part = to_elements(
-                layout.at(layout.start[rows], layout.held[rows]), self.box, outcome, self.problem.dtype, has_root
-            )
-            for whole, piece in zip(elements, part, strict=True):
-                if whole is not None:
-                    whole[rows] = piece
+
+        def convert(starts: Sequence[int]) -> None:
+            for rows in (slice(start, start + step) for start in starts):
+                if not self.is_settled[rows].any():
+                    continue
+                own_root = self.root[rows, : layout.size] if has_root else None
+                outcome = Outcome(self.x[rows], 0.0, "converged", 0.0, own_root, self.on_bound[rows])
+                part = to_elements(layout.at(layout.start[rows], layout.held[rows]), self.box, outcome, dtype, has_root)
+                for whole, piece in zip(elements, part, strict=True):
+                    if whole is not None:
+                        whole[rows] = piece
+
+        runtime.in_parallel(convert, range(0, len(self.x), step), dtype)
         return elements
 
     def _messages(self, elements: Elements) -> np.ndarray:
         """Members with the same steps and flags share one string."""
-        flagged = np.flatnonzero((elements.flags == AT_BOUND).any(axis=1))
+        flagged = np.unique(np.flatnonzero(elements.flags == AT_BOUND) // max(elements.flags.shape[1], 1))
         kinds = self.steps.copy()
         kinds[flagged] += (self.steps.max() + 1) * (
             1 + np.unique(elements.flags[flagged], axis=0, return_inverse=True)[1]
         )
-        _, examples, positions = np.unique(kinds, return_index=True, return_inverse=True)
-        outcome = Outcome(self.x[0], 0.0, "converged", 0.0)
-        texts = [
-            describe(
-                outcome,
-                Elements(elements.values[i], elements.flags[i], None, None),
-                self.problem.structure,
-                int(self.steps[i]),
-                "",
-            )
-            for i in examples
-        ]
-        return np.array(texts, object)[positions]
+        examples = np.full(kinds.max() + 1, -1)
+        examples[kinds] = np.arange(len(kinds))
+        outcome, texts = Outcome(self.x[0], 0.0, "converged", 0.0), np.empty(len(examples), object)
+        for i in examples[examples >= 0]:
+            member = Elements(elements.values[i], elements.flags[i], None, None)
+            texts[kinds[i]] = describe(outcome, member, self.problem.structure, int(self.steps[i]), "")
+        return np.asarray(texts[kinds])
 
     def _history(self) -> np.ndarray:
         width = min(self.steps.max(), max(_HISTORY_ELEMENTS // len(self.steps), 1))
         history = np.empty((len(self.steps), width))
-        for members, values in self.histories:
-            history[members, : values.shape[1]] = values[:, :width]
-        history[np.arange(width) >= self.steps[:, None]] = np.nan
+
+        def fill(parts: Sequence[tuple[Any, np.ndarray]]) -> None:
+            for at, values in parts:
+                history[at, : values.shape[1]], history[at, values.shape[1] :] = values[:, :width], np.nan
+
+        runtime.in_parallel(fill, self.histories, self.problem.dtype, is_serial=history.size < _CHUNK_ELEMENTS)
         return history
+
+
+def _as_index(members: np.ndarray) -> Any:
+    """A slice if these ascending numbers are consecutive, since that copies several times faster."""
+    return slice(members[0], members[-1] + 1) if members[-1] - members[0] == len(members) - 1 else members
 
 
 def _stack_ragged(*arrays: np.ndarray) -> np.ndarray:

@@ -20,8 +20,8 @@ from jaxprob.tracing.rows import Axes
 _MANY_PAIRS, _FEW_COLUMNS, _CHUNK_ROWS = 10, 128, 256
 
 
-def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs) -> Array:
-    """Loss, log-likelihood, gradient and Hessian, packed."""
+def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs, narrow: bool = False) -> Array:
+    """Loss, log-likelihood, gradient and Hessian, packed. `narrow` suits one predictor of a few columns."""
     graph, predictors = program.likelihood.graph, cut.predictors
     shared = [slot for slot in cut.shared if graph.is_float(slot)]
 
@@ -48,12 +48,15 @@ def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: I
     for a, design in enumerate(designs):
         # The gradient and the terms with shared values take one product between them.
         by_row = jnp.concatenate([rows.slopes[a][None], rows.curvatures[a][starts[-1] :]])
-        linear = (by_row.reshape(-1, len(design)) @ design).reshape(len(by_row), -1)
+        if narrow:
+            linear, blocks[a][a] = _in_one_pass(design, by_row[:, 0], rows.curvatures[a][0, 0])
+        else:
+            linear = (by_row.reshape(-1, len(design)) @ design).reshape(len(by_row), -1)
+            for b in range(a + 1):
+                block = _weighted_products(designs[b], rows.curvatures[a][starts[b] : starts[b + 1]], design, a == b)
+                blocks[a][b], blocks[b][a] = block.T, block
         slopes.append(linear[0])
         blocks[-1][a], blocks[a][-1] = linear[1:], linear[1:].T
-        for b in range(a + 1):
-            block = _weighted_products(designs[b], rows.curvatures[a][starts[b] : starts[b + 1]], design, a == b)
-            blocks[a][b], blocks[b][a] = block.T, block
     slope_at_cut = pack(*slopes, rows.shared_slope)
 
     def outer(point: Array) -> tuple[Array, Array]:
@@ -72,6 +75,19 @@ def _coefficients(predictor: Predictor, values: dict[Slot, Any]) -> Array:
         return matrix
     intercept = jnp.broadcast_to(jnp.reshape(values[predictor.intercept], (-1, 1)), (predictor.width, 1))
     return jnp.concatenate([matrix, intercept], axis=1)
+
+
+def _in_one_pass(design: Array, vectors: Array, weights: Array) -> tuple[Array, Array]:
+    """vectors @ design and design' diag(weights) design, as one reduction that stores none of its terms.
+
+    A library's matrix product works on tiles that are far wider than a few columns.
+    """
+    columns, count = list(design.T), len(vectors) * design.shape[1]
+    terms = [vector * column for vector in vectors for column in columns]
+    terms += [weights * left * right for i, left in enumerate(columns) for right in columns[i:]]
+    zeros = [np.zeros((), design.dtype)] * len(terms)
+    sums = jnp.stack(jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (0,)))
+    return sums[:count].reshape(len(vectors), -1), sums[count:][_triangle_index(len(columns))]
 
 
 def _weighted_products(left: Array, weights: Array, right: Array, symmetric: bool) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxprob.errors import InputError
 
 CACHE_SIZE = 128  # executables; each holds around a megabyte
+ACCELERATOR_THREADS = 4  # some prepare work or collect results while another's kernel runs
 
 _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
@@ -141,6 +142,12 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _thread_count(is_serial: bool) -> int:
+    if on_cpu():
+        return 1 if is_serial else core_count()
+    return min(core_count(), ACCELERATOR_THREADS)
+
+
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), "jaxprob")
@@ -150,7 +157,7 @@ def in_parallel(
     function: Callable[[Sequence[T]], R], items: Sequence[T], dtype: np.dtype, is_serial: bool = False
 ) -> list[R]:
     """Call `function` on one run of `items` per core, and return the results in order."""
-    count = min(len(items), core_count() if on_cpu() and not is_serial else 1)
+    count = min(len(items), _thread_count(is_serial))
     if count == 1:
         return [function(items)]
     runs = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
@@ -180,11 +187,7 @@ def for_each(
             with lock:
                 done[0] += amount
 
-    # Two threads keep an accelerator busy: one prepares a piece while the other's runs.
-    futures = [
-        _pool().submit(_in_this_scope(work, dtype), None)
-        for _ in range((1 if is_serial else core_count()) if on_cpu() else 2)
-    ]
+    futures = [_pool().submit(_in_this_scope(work, dtype), None) for _ in range(_thread_count(is_serial))]
     try:
         while True:
             finished, running = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)
