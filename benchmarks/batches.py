@@ -5,7 +5,18 @@ from scipy.special import expit, gammaln
 
 from benchmarks import data as simulated
 from benchmarks.harness import Workload
-from benchmarks.single_fits import jax_float64, logistic_by_hand, logistic_loss, ours, with_ones, with_optimistix
+from benchmarks.single_fits import (
+    by_bfgs,
+    by_newton,
+    by_numpyro,
+    in_one_jit,
+    jax_float64,
+    logistic_by_hand,
+    logistic_loss,
+    ours,
+    with_covariance,
+    with_ones,
+)
 
 D = 5
 
@@ -53,7 +64,8 @@ def total_loss(member_loss, arrange=lambda data: data):
     """The sum over the first thousand fits, so that any one that is off by the tolerance shows."""
 
     def loss(data, answers):
-        data = arrange(data)
+        jax_float64()  # or slicing would round data that are on the device
+        data = {k: v if v.shape == (200, D) else np.asarray(v[:1000]) for k, v in arrange(data).items()}
         members = (
             {k: v if v.shape == (200, D) else v[i] for k, v in data.items()} for i in range(min(len(answers), 1000))
         )
@@ -98,20 +110,10 @@ def counts_by_hand(jp):
     return jp.Model(log_likelihood, {"w": jp.real(D), "b": jp.real(), "size": jp.positive()})
 
 
-def vmapped_optimistix(member_loss, size, arrange=lambda data: data):
+def vmapped(member_loss, size, arrange=lambda data: data, method=lambda: by_bfgs(1e-5, 500)):
     def contestant(data):
         jax = jax_float64()
-        import optimistix
-
-        def fit(member):
-            def loss(x, _=None):
-                return member_loss(member, x, jax.numpy)
-
-            x = optimistix.minimise(
-                loss, optimistix.BFGS(1e-5, 1e-5), jax.numpy.zeros(size), max_steps=500, throw=False
-            ).value
-            return x, jax.numpy.linalg.inv(jax.hessian(loss)(x))
-
+        fit = with_covariance(method(), member_loss, size)
         data = placed(data)
         axes = {name: None if values.shape == (200, D) else 0 for name, values in arrange(data).items()}
         fit_all = jax.jit(jax.vmap(fit, (axes,)))
@@ -147,7 +149,7 @@ WORKLOADS = {
         {
             "jaxprob, built in": ours_batched(lambda jp: jp.models.logistic_regression()),
             "jaxprob, by hand": ours_batched(by_hand),
-            "vmapped optimistix": vmapped_optimistix(logistic_member, D + 1),
+            "vmapped optimistix": vmapped(logistic_member, D + 1),
             "statsmodels loop": statsmodels_loop(lambda data: zip(data["X"], data["y"], strict=True)),
         },
     ),
@@ -158,7 +160,7 @@ WORKLOADS = {
         total_loss(count_member),
         {
             "jaxprob, by hand": ours_batched(counts_by_hand, "y"),
-            "vmapped optimistix": vmapped_optimistix(count_member, D + 2),
+            "vmapped optimistix": vmapped(count_member, D + 2),
         },
     ),
     "S11c": Workload(
@@ -168,7 +170,7 @@ WORKLOADS = {
         total_loss(logistic_member, padded),
         {
             "jaxprob, by hand": ours_batched(by_hand, "", by="group"),
-            "vmapped optimistix": vmapped_optimistix(logistic_member, D + 1, padded),
+            "vmapped optimistix": vmapped(logistic_member, D + 1, padded),
             "statsmodels loop": statsmodels_loop(split_groups),
         },
     ),
@@ -178,21 +180,27 @@ GPU_WORKLOADS = {
     "S12a": Workload(
         "logistic, 2e7 x 50, raw units, with standard errors, data on the device",
         "3x",
-        lambda scale, seed: simulated.logistic(2e7 * scale, 50, seed, raw=True),
-        logistic_loss,
+        lambda scale, seed: simulated.logistic_on_device((2e7 * scale,), 50, seed, raw=True),
+        lambda data, x: float(logistic_loss(data, x, jax_float64().numpy)),
         {
-            "jaxprob, by hand": lambda data: ours(logistic_by_hand, "w", "b")(placed(data)),
-            "optimistix": lambda data: with_optimistix(logistic_loss, lambda _: 51)(placed(data)),
+            "jaxprob, built in": ours(lambda jp, _: jp.models.logistic_regression(), "w", "b"),
+            "jaxprob, by hand": ours(logistic_by_hand, "w", "b"),
+            "optimistix BFGS": in_one_jit(logistic_loss, lambda _: 51),
+            "optimistix Newton": in_one_jit(logistic_loss, lambda _: 51, lambda: by_newton(1e-2)),
+            "NumPyro": in_one_jit(logistic_loss, lambda _: 51, by_numpyro),
         },
     ),
     "S12b": Workload(
         "1e6 logistic fits, 200 x 5, with standard errors, data on the device",
         "3x; 2e6 fits a second on an H100",
-        lambda scale, seed: logistic_data(1e6 * scale, seed),
+        lambda scale, seed: simulated.logistic_on_device((1e6 * scale, 200), D, seed, raw=False),
         total_loss(logistic_member),
         {
+            "jaxprob, built in": ours_batched(lambda jp: jp.models.logistic_regression()),
             "jaxprob, by hand": ours_batched(by_hand),
-            "vmapped optimistix": vmapped_optimistix(logistic_member, D + 1),
+            "vmapped optimistix BFGS": vmapped(logistic_member, D + 1),
+            "vmapped optimistix Newton": vmapped(logistic_member, D + 1, method=lambda: by_newton(1e-2)),
+            "vmapped NumPyro": vmapped(logistic_member, D + 1, method=by_numpyro),
         },
     ),
 }

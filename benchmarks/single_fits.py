@@ -36,21 +36,58 @@ def jax_float64():
     return jax
 
 
-def with_optimistix(loss, size):
-    """BFGS, then the inverse Hessian, compiled together."""
+def by_bfgs(tol, max_steps):
+    """This and the next two import a library, which is not timed, and return a function of a loss and a start."""
+    import optimistix
 
+    solver, options = optimistix.BFGS(tol, tol), {"max_steps": max_steps, "throw": False}
+    return lambda loss, start: optimistix.minimise(lambda x, _: loss(x), solver, start, **options).value
+
+
+def by_newton(tol):
+    """Undamped Newton steps to a root of the gradient, which is safe only for a loss as tame as the logistic."""
+    import jax
+    import lineax
+    import optimistix
+
+    solver = optimistix.Newton(tol, tol, linear_solver=lineax.Cholesky())
+    options = {"max_steps": 50, "throw": False, "tags": frozenset({lineax.positive_semidefinite_tag})}
+    return lambda loss, start: optimistix.root_find(lambda x, _: jax.grad(loss)(x), solver, start, **options).value
+
+
+def by_numpyro():
+    """NumPyro's BFGS, with the loss as a factor."""
+    import jax
+    import numpyro
+
+    def minimise(loss, start):
+        def model():
+            numpyro.factor("rows", -loss(numpyro.param("x", start)))
+
+        svi = numpyro.infer.SVI(model, lambda: None, numpyro.optim.Minimize(), numpyro.infer.Trace_ELBO())
+        return svi.get_params(svi.update(svi.init(jax.random.key(0)))[0])["x"]
+
+    return minimise
+
+
+def with_covariance(minimise, loss, size):
+    """A function of the data that gives the estimate and the inverse Hessian there."""
+    jax = jax_float64()
+
+    def fit(data):
+        def bound(x):
+            return loss(data, x, jax.numpy)
+
+        x = minimise(bound, jax.numpy.zeros(size))
+        return x, jax.numpy.linalg.inv(jax.hessian(bound)(x))
+
+    return fit
+
+
+def in_one_jit(loss, size, method=lambda: by_bfgs(1e-9, 5000)):
     def contestant(data):
         jax = jax_float64()
-        import optimistix
-
-        @jax.jit
-        def fit(data):
-            solver, start = optimistix.BFGS(1e-9, 1e-9), jax.numpy.zeros(size(data))
-            x = optimistix.minimise(
-                lambda x, data: loss(data, x, jax.numpy), solver, start, data, max_steps=5000, throw=False
-            ).value
-            return x, jax.numpy.linalg.inv(jax.hessian(lambda x: loss(data, x, jax.numpy))(x))
-
+        fit = jax.jit(with_covariance(method(), loss, size(data)))
         return lambda: np.asarray(jax.block_until_ready(fit(data))[0])
 
     return contestant
@@ -261,7 +298,7 @@ WORKLOADS = {
             "jaxprob, the peers' function": ours(weibull_by_hand, "x"),
             "jaxprob, with logpdf": weibull_with_logpdf,
             "SciPy BFGS on JAX": weibull_on_jax(by_scipy),
-            "optimistix": with_optimistix(weibull_loss, lambda data: data["X"].shape[1] + 2),
+            "optimistix": in_one_jit(weibull_loss, lambda data: data["X"].shape[1] + 2),
             "iminuit on JAX": weibull_on_jax(by_iminuit),
         },
     ),
@@ -300,7 +337,7 @@ WORKLOADS = {
         {
             "jaxprob": ours(logistic_by_hand, "w", "b"),
             "statsmodels": logistic_statsmodels,
-            "optimistix": with_optimistix(logistic_loss, lambda data: 6),
+            "optimistix": in_one_jit(logistic_loss, lambda data: 6),
         },
     ),
     "S6a": Workload(
