@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from common import close, flat, logistic, logistic_data
+from common import close, flat, logistic, logistic_data, newton_logistic
 
 import jaxprob as jp
 from jaxprob import models, priors
+from jaxprob.fitting import group_kernel
+from jaxprob.objective import plan
 from jaxprob.solvers import GD, LBFGS, SGD, Optax
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")]
@@ -67,14 +69,44 @@ def test_argmax():
         close(jax.vmap(jax.grad(slope))(jnp.array([0.1, 1.0])), expected)
 
 
-def test_data_on_the_device():
-    data = logistic_data(200_000, 20)
+def on_device(data):
     with jax.enable_x64(True):
-        placed = jax.device_put(data)
-        members = {name: jp.batched(values.reshape(500, 400, *values.shape[1:])) for name, values in placed.items()}
-    close(numbers(jp.mle_estimate(logistic(20), placed)), numbers(jp.mle_estimate(logistic(20), data)))
-    first = {name: values[:400] for name, values in data.items()}
-    close(numbers(jp.mle_estimate(logistic(20), members)[0]), numbers(jp.mle_estimate(logistic(20), first)), 1e-6)
+        return jax.device_put(data)
+
+
+def in_members(data, count):
+    with jax.enable_x64(True):
+        return {name: jp.batched(values.reshape(count, -1, *values.shape[1:])) for name, values in data.items()}
+
+
+@pytest.mark.parametrize("model", [logistic(5), models.logistic_regression()], ids=["by hand", "built in"])
+def test_data_on_the_device(model, monkeypatch):
+    monkeypatch.setitem(plan.BLOCK_ELEMENTS, "accelerator", 2**18)  # so that there are blocks, and a sample
+    data = logistic_data(200_000, 5, raw=True)
+    close(numbers(jp.mle_estimate(model, on_device(data))), np.concatenate(newton_logistic(data)))
+
+
+@pytest.mark.parametrize("model", [logistic(5), models.logistic_regression()], ids=["by hand", "built in"])
+def test_members_on_the_device(model, monkeypatch):
+    monkeypatch.setitem(group_kernel.LARGEST_GROUP, "accelerator", 64)
+    data = logistic_data(200_000, 5)
+    data["y"][400:800] = data["X"][400:800, 0] > 0
+    with pytest.warns(jp.FitWarning, match="1 of 500 fits need attention .1 unbounded.: members 1"):
+        fits = jp.mle_estimate(model, in_members(on_device(data), 500))
+    for i in (0, 250, 499):
+        member = {name: values[400 * i : 400 * (i + 1)] for name, values in data.items()}
+        close(numbers(fits[i]), np.concatenate(newton_logistic(member)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "message"), [("X", np.nan, "missing"), ("X", np.inf, "infinite"), ("y", 0.5, "is 0.5 in row")]
+)
+def test_bad_values_on_the_device(entry, value, message):
+    data = logistic_data(300, 5)
+    data[entry][207] = value
+    for given in (on_device(data), in_members(on_device(data), 3)):
+        with pytest.raises(jp.InputError, match=message):
+            jp.mle_estimate(models.logistic_regression(), given)
 
 
 def test_float32_products_have_full_precision():
