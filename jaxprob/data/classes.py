@@ -41,6 +41,8 @@ class Classes:
             if self.count is None:
                 raise InputError(f"The classes cannot be read off a traced data[{self.entry!r}]. Pass classes=.")
             return np.arange(self.count)
+        if self._is_on_device(labels):
+            labels = _shortened(labels)
         classes = _distinct(self._vector(labels)[~labels.missing().ravel()])
         if classes.dtype.kind == "f":
             if not (classes == np.round(classes)).all():
@@ -60,6 +62,10 @@ class Classes:
         """Codes in place of labels. `rows` has the row numbers for messages, if some were dropped."""
         if isinstance(labels.values, jax.core.Tracer):
             return Entry(self._encode_traced(labels.values.ravel(), classes))
+        if self._is_on_device(labels) and len(classes) and classes.dtype.kind in "fiub":
+            with jax.enable_x64(True):
+                if (placed := _positions(labels.values, classes.view())).min() >= 0:
+                    return Entry(placed)
         values, absent = self._vector(labels), labels.missing().ravel()
         codes, known = np.zeros(len(values), np.int64), absent.copy()
         if len(classes) and (values.dtype.kind == "U") == (classes.dtype.kind == "U"):
@@ -86,8 +92,13 @@ class Classes:
             return jnp.where(
                 ((values == low) | (values == high)) & ((low < high) | (abs(1.0 * values) <= 1)), is_positive, -1
             )
-        matches = values[:, None] == classes
-        return jnp.where(matches.any(axis=1), matches.argmax(axis=1), -1)
+        return _positions(values, classes)
+
+    @staticmethod
+    def _is_on_device(labels: Entry) -> bool:
+        """Such labels are copied to the host only to sort them, or to find what is wrong with them."""
+        values = labels.values
+        return isinstance(values, jax.Array) and values.ndim > 0 and values.size == len(values) > 0
 
     def _vector(self, labels: Entry) -> np.ndarray:
         values = np.asarray(labels.values)
@@ -96,6 +107,19 @@ class Classes:
         if values.dtype == object:
             raise InputError(f"data[{self.entry!r}] mixes labels of different types. Make them all text or numbers.")
         return values.ravel()
+
+
+@jax.jit
+def _positions(values: Any, classes: Any) -> Any:
+    """Of each value among the classes, or -1."""
+    return jnp.where(values.reshape(-1, 1) == classes, jnp.arange(len(classes)), -1).max(axis=1)
+
+
+def _shortened(labels: Entry) -> Entry:
+    """The least and the greatest label, if there are no others."""
+    with jax.enable_x64(True):
+        ends = jnp.stack([labels.values.min(), labels.values.max()])
+        return Entry(np.asarray(ends)) if _positions(labels.values, ends).min() >= 0 else labels
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
