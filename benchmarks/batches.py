@@ -200,7 +200,6 @@ GPU_WORKLOADS = {
             "jaxprob, by hand": ours_batched(by_hand),
             "vmapped optimistix BFGS": vmapped(logistic_member, D + 1),
             "vmapped optimistix Newton": vmapped(logistic_member, D + 1, method=lambda: by_newton(1e-2)),
-            "vmapped NumPyro": vmapped(logistic_member, D + 1, method=by_numpyro),
         },
     ),
 }

@@ -109,6 +109,13 @@ def test_bad_values_on_the_device(entry, value, message):
             jp.mle_estimate(models.logistic_regression(), given)
 
 
+def test_argmax_under_jit_checks_data_on_the_device():
+    model, placed = models.logistic_regression(prior=priors.Normal()), on_device(SMALL)
+    with jax.enable_x64(True):
+        found = jax.jit(lambda scale: jp.argmax(model, placed, fixed={"scale": scale})[0])(0.5)
+    close(flat(found, "w", "b"), flat(jp.map_estimate(model, SMALL, fixed={"scale": 0.5}).params, "w", "b"))
+
+
 def test_float32_products_have_full_precision():
     data = logistic_data(100_000, 32)
     wide, narrow = (jp.mle_estimate(logistic(32), data, dtype=dtype) for dtype in ("float64", "float32"))

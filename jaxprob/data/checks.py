@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.data.entries import Entry, to_entry
@@ -91,12 +92,26 @@ def _suspect_chunks(entry: Entry) -> Iterator[tuple[int, np.ndarray, np.ndarray]
     values, is_float = entry.values, entry.values.dtype.kind == "f" and not isinstance(entry.values, jax.core.Tracer)
     if not is_float and entry.absent is None:
         return
-    values = values.reshape(1) if values.ndim == 0 else values
-    xp = values.__array_namespace__()
-    step = max(1, _CHUNK * len(values) // max(values.size, 1)) if xp is np else len(values)
+    if isinstance(values, jax.Array) and is_finite(values):
+        return
+    values = np.atleast_1d(np.asarray(values))
+    step = max(1, _CHUNK * len(values) // max(values.size, 1))
     for start in range(0, len(values), step):
         chunk = values[start : start + step]
         absent = False if entry.absent is None else np.atleast_1d(entry.absent)[start : start + step]
-        if (is_float and not xp.isfinite(chunk).all()) or np.any(absent):
-            chunk = np.asarray(chunk) if is_float else np.zeros(chunk.shape)
+        if (is_float and not np.isfinite(chunk).all()) or np.any(absent):
+            chunk = chunk if is_float else np.zeros(chunk.shape)
             yield start, np.isnan(chunk) | absent, np.isinf(chunk)
+
+
+@jax.jit
+def _all_finite(values: jax.Array) -> jax.Array:
+    return jnp.isfinite(values).all()
+
+
+def is_finite(values: Any) -> bool:
+    """Whether every value is. An array on a device is checked there, at its own precision, even under a `jit`."""
+    if isinstance(values, np.ndarray):
+        return bool(np.isfinite(values).all())
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return bool(_all_finite(values))

@@ -63,7 +63,7 @@ class Classes:
         if isinstance(labels.values, jax.core.Tracer):
             return Entry(self._encode_traced(labels.values.ravel(), classes))
         if self._is_on_device(labels) and len(classes) and classes.dtype.kind in "fiub":
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.ensure_compile_time_eval():
                 if (placed := _positions(labels.values, classes.view())).min() >= 0:
                     return Entry(placed)
         values, absent = self._vector(labels), labels.missing().ravel()
@@ -117,7 +117,7 @@ def _positions(values: Any, classes: Any) -> Any:
 
 def _shortened(labels: Entry) -> Entry:
     """The least and the greatest label, if there are no others."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
         ends = jnp.stack([labels.values.min(), labels.values.max()])
         return Entry(np.asarray(ends)) if _positions(labels.values, ends).min() >= 0 else labels
 

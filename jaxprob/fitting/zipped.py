@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxprob.data.batched import Batched, member_of
+from jaxprob.data.checks import is_finite
 from jaxprob.data.entries import Entry
 from jaxprob.errors import InputError
 from jaxprob.fitting.cohorts import Cohort, Piece
@@ -99,8 +100,7 @@ class _Source:
         entry, coding = self.marked[name].take(members), problem.model.classes
         if problem.table.has_dropped(name):
             entry = entry.take((slice(None), self.kept))
-        xp = entry.values.__array_namespace__()
-        if entry.absent is not None or (entry.values.dtype.kind == "f" and not xp.isfinite(entry.values).all()):
+        if entry.absent is not None or (entry.values.dtype.kind == "f" and not is_finite(entry.values)):
             entry, missing = _fill(entry)
             self._refuse(f"data[{name!r}]", members, np.isinf(entry.values) if entry.is_numeric else None, "infinite")
         if coding is None or name != coding.entry or problem.classes is None:
