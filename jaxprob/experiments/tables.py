@@ -1,7 +1,6 @@
 """Real data: a file or a packaged table, turned into the entries that a model reads."""
 
 import hashlib
-import io
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 from jaxprob.errors import InputError, name_some, suggest
 from jaxprob.experiments.config import Section, require_known
 from jaxprob.extras import require
-from jaxprob.files import read_bytes
+from jaxprob.interop.cells import MISSING, read_text, to_cells, to_numbers
 
 _FILE_KEYS = ("separator", "decimal", "encoding", "skip_rows")
-_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"]  # not pandas's list, in which "None" is missing
-_TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
 def read_entries(section: Section, folder: Path, class_entry: str | None) -> tuple[dict[str, Any], int]:
@@ -39,7 +36,7 @@ def read_entries(section: Section, folder: Path, class_entry: str | None) -> tup
             entries[key] = _matrix(cells[names], factors, decimal, scale)
             continue
         column = cells[names[0]]
-        if names[0] in factors or (key == class_entry and _parse(column, decimal).isna().all()):
+        if names[0] in factors or (key == class_entry and to_numbers(column, decimal).isna().all()):
             labels = _labels(column, decimal)
             entries[key] = labels if key == class_entry else np.unique(labels, return_inverse=True)[1]
         else:
@@ -66,27 +63,9 @@ def _read_packaged(source: str) -> Any:
 
 
 def _read_file(path: Path, section: Section) -> Any:
-    """Every cell as text, so that no column's type is guessed."""
     separator = section.get("separator", str, "\t" if path.suffix.lower() in (".tsv", ".tab") else ",")
-    if len(separator) != 1:
-        raise InputError(f'data.separator must be one character, such as ";" or "\\t", not {separator!r}.')
-    options = {"encoding": section.get("encoding", str, "utf-8-sig"), "skiprows": section.count("skip_rows", 0, 0)}
-    pandas, stream = require("pandas"), io.BytesIO(read_bytes(path))
-    try:
-        cells = pandas.read_csv(
-            stream, sep=separator, header=None, dtype=str, keep_default_na=False, skipinitialspace=True, **options
-        )
-    except (UnicodeError, LookupError) as error:
-        advice = 'Save it as CSV in UTF-8, or set data.encoding, such as "cp1252" or "utf-16".'
-        raise InputError(f"{path} is not {options['encoding']} text ({error}). {advice}") from None
-    except ValueError as error:
-        advice = "Set data.skip_rows for lines above the header, and data.separator if it is not"
-        raise InputError(f"{path} is not a table ({str(error).strip()}). {advice} {separator!r}.") from None
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis=1)]
-    if len(cells) < 2:
-        raise InputError(f"{path} has no rows below its header.")
-    return cells.iloc[1:].set_axis(cells.iloc[0].tolist(), axis=1).reset_index(drop=True)
+    text = read_text(path, section.get("encoding", str, "utf-8-sig"), section.name)
+    return to_cells(text, path, separator, section.count("skip_rows", 0, 0), section.name).reset_index(drop=True)
 
 
 def _select(cells: Any, columns: list[str], source: str, missing: str) -> tuple[Any, int]:
@@ -98,7 +77,7 @@ def _select(cells: Any, columns: list[str], source: str, missing: str) -> tuple[
             raise InputError(f"{source} has no column {name!r}. {suggest(name, header)} {advice * is_misread}")
         if header.count(name) > 1:
             raise InputError(f"{source} has {header.count(name)} columns named {name!r}.")
-    absent = cells[columns].isin(_MISSING)
+    absent = cells[columns].isin(MISSING)
     is_dropped = absent.any(axis=1)
     if is_dropped.all():
         raise InputError(f"Every row of {source} has a missing value, in {name_some(absent.columns[absent.any()])}.")
@@ -113,18 +92,8 @@ def _place(column: str, row: int) -> str:
     return f"Column {column!r}, row {row + 1} below the header,"
 
 
-def _parse(column: Any, decimal: str) -> Any:
-    """Numbers, with NaN for every cell that is not one."""
-    text = column.str.lower()
-    if text.isin(_TRUTH_VALUES).all():
-        text = text.map(_TRUTH_VALUES)
-    if decimal == ",":  # swapped, so that the point in 1.234 is refused rather than guessed at
-        text = text.str.translate(str.maketrans(",.", ".,"))
-    return require("pandas").to_numeric(text, errors="coerce")
-
-
 def _numbers(column: Any, decimal: str) -> np.ndarray:
-    numbers = _parse(column, decimal)
+    numbers = to_numbers(column, decimal)
     if (is_bad := ~np.isfinite(numbers)).any():
         row = is_bad.idxmax()
         advice = "Correct it, or list the column in data.factors if it holds categories."
@@ -136,7 +105,7 @@ def _numbers(column: Any, decimal: str) -> np.ndarray:
 
 def _labels(column: Any, decimal: str) -> np.ndarray:
     """Numbers if all cells are, so that 10 sorts after 9."""
-    numbers = _parse(column, decimal)
+    numbers = to_numbers(column, decimal)
     return np.array((column if numbers.isna().any() else numbers).tolist())
 
 

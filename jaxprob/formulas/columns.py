@@ -14,8 +14,11 @@ from jaxprob.data.entries import Entry, is_frame, is_series, to_entry
 from jaxprob.data.text import factorise
 from jaxprob.errors import InputError, suggest
 
-# With any separators, a currency or a percent sign.
-_NUMBER = re.compile(r"\s*[-+\u2212(]?[$€£]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£)]?\s*")
+# With any separators, a currency, a percent sign, or a unit that stands apart or follows decimals.
+NUMBER = re.compile(
+    r"\s*[-+\u2212(]?[$€£]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[-%$€£)]?\s*"
+    r"|\s*[-+]?\d+([.,]\d+\s*|\s+)[^\W\d]{1,3}\s*"
+)
 
 
 class Columns:
@@ -89,7 +92,7 @@ class Columns:
         if name in self._declared or not isinstance(column.dtype, pandas.CategoricalDtype):
             return
         codes, levels = column.array.codes, column.array.categories.tolist()
-        is_number = np.array([isinstance(text, str) and bool(_NUMBER.fullmatch(text)) for text in levels], bool)
+        is_number = np.array([isinstance(text, str) and bool(NUMBER.fullmatch(text)) for text in levels], bool)
         counts = np.bincount(codes[codes >= 0], minlength=len(levels)) if is_number.any() else np.zeros(0)
         if not counts.any() or max(counts @ is_number / counts.sum(), is_number[counts > 0].mean()) < 0.5:
             return

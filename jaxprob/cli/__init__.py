@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxprob import __version__, experiments
+from jaxprob.cli import fitting
 from jaxprob.errors import InputError
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -16,14 +17,21 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
     print(experiments.run(arguments.config, arguments.out, fresh=arguments.fresh, plots=arguments.plots))
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxprob", description="Maximum-likelihood and MAP estimates for any JAX likelihood.")
     parser.add_argument("--version", action="version", version=f"jaxprob {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    about = "fit a regression to a table, and print its summary"
+    statuses = "The exit status is 0, 1 if the fit did not converge, or 2 for bad input."
+    fit = commands.add_parser("fit", help=about, description=f"{about.capitalize()}. {statuses}")
+    fitting.add_arguments(fit)
+    fit.set_defaults(command=fitting.fit_file)
 
     about = "measure the bias, variance, RMSE and coverage of estimators"
     run = commands.add_parser("run", help=about, description=f"{about.capitalize()}. A stopped run resumes.")
@@ -39,11 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     try:
         arguments = _parser().parse_args(argv)
-        arguments.command(arguments)
+        return int(arguments.command(arguments))
     except (InputError, OSError, ModuleNotFoundError) as error:
         print("jaxprob:", *str(error).split(), file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         print("jaxprob: interrupted.", file=sys.stderr)
         return _INTERRUPTED
-    return 0
