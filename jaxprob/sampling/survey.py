@@ -54,7 +54,7 @@ def survey(density: Density, random: np.random.Generator, with_hessian: bool) ->
     misfits = [_misfit(density, gaussian, random) for gaussian in gaussians]
     # A draw from the Gaussian should lie about size / 2 below the mode. In the neck of a funnel it is far lower.
     guides = [gaussian for gaussian, misfit in zip(gaussians, misfits, strict=True) if misfit < 5 + density.size / 2]
-    is_gaussian = len(misfits) == 1 and misfits[0] < 1
+    is_gaussian = len(misfits) == 1 and misfits[0] < min(1.0, density.size**0.5 / 4)
     return Survey(start, modes[0].gaussian.centre if modes else outcomes[0].x, modes, guides, is_gaussian)
 
 
