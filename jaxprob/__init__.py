@@ -6,6 +6,7 @@ from typing import Any as _Any
 from jaxprob import logpdf, models, plots, priors, solvers
 from jaxprob.data.batched import batched
 from jaxprob.data.classes import Classes
+from jaxprob.data.parquet import parquet
 from jaxprob.errors import FitWarning, InputError
 from jaxprob.estimate import map_estimate, mle_estimate
 from jaxprob.inference.argmax import argmax
@@ -50,6 +51,7 @@ __all__ = [
     "mle_estimate",
     "models",
     "ordered",
+    "parquet",
     "path",
     "plots",
     "positive",

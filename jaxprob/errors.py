@@ -1,13 +1,19 @@
 """The exception and the warning that jaxprob raises."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import Any
 
 TRACER_ADVICE = "Under jit, vmap or grad, use jp.argmax; for many fits, jp.batched."
 
 
 class InputError(ValueError):
     """The model, the data or an argument cannot be used. The message names the cause."""
+
+
+class NoRows(InputError):
+    """No row counts, which is no error in one part of the data."""
 
 
 class FitWarning(UserWarning):
@@ -19,6 +25,13 @@ def name_some(names: Iterable[object], limit: int = 8) -> str:
     names = list(names)
     shown = ", ".join(str(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def renumber(message: str, number: Callable[[int], Any] | int) -> str:
+    """A message with each row's number mapped, or added to."""
+    return re.sub(
+        r"(?<=\brow )\d+", lambda row: str(number(int(row[0])) if callable(number) else number + int(row[0])), message
+    )
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

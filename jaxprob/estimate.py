@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.errors import FitWarning
+from jaxprob.errors import FitWarning, InputError
 from jaxprob.fitting.batch import fit_batch, is_batch
 from jaxprob.fitting.profiles import Profiler
 from jaxprob.fitting.request import Request
-from jaxprob.fitting.single import check_indices, fit_problem
+from jaxprob.fitting.single import fit_problem
+from jaxprob.fitting.streaming import open_problem
 from jaxprob.model import Model
 from jaxprob.objective import runtime
+from jaxprob.objective.hosts import Hosts
+from jaxprob.objective.journal import open_journal
 from jaxprob.progress import Progress
 from jaxprob.results.fit import Fit
 from jaxprob.solvers import Solver
@@ -22,7 +25,7 @@ _ARGUMENTS = """
 
     Args:
         model: a `Model`.
-        data: a mapping of arrays, or a frame. Only the entries that the model reads are checked.
+        data: a mapping of arrays, a frame, or the path of Parquet files. Only what the model reads is checked.
         init: starting values by name or element label.
         fixed: values to hold, by name or element label: `{"sigma": 1.0, "w[2]": 0.0}`.
         solver: one of `jp.solvers`, or None to pick one for the problem.
@@ -35,6 +38,9 @@ _ARGUMENTS = """
         by: ids, or the name of an entry: fit each group of rows by itself.
         missing: "raise" at a NaN, or "drop" its row from every entry.
         dtype: "float64" or "float32", whatever JAX's global settings are.
+        mesh: a `jax.sharding.Mesh`, over whose devices the rows, or the members of a batch, are split. If it spans
+            several processes, each passes its own rows, and all get the same fit.
+        checkpoint: the path of a file from which the same call resumes after it was killed.
         progress: True, False, or "auto" to show a bar for long work in a terminal or a notebook.
 
     Returns:
@@ -48,14 +54,16 @@ _ARGUMENTS = """
     """
 
 
-def run(request: Request, progress: bool | str) -> Any:
+def run(request: Request, progress: bool | str, checkpoint: Any = None) -> Any:
     """The fit that a request asks for, with no warning."""
     with runtime.precision(request.dtype):
         if is_batch(request):
+            if checkpoint is not None:
+                raise InputError("checkpoint resumes one fit. Fit a long batch in parts, and save each.")
             return fit_batch(request, progress)
-        with Progress(progress, "steps") as bar:
-            problem = request.problem()
-            check_indices(problem)
+        with Progress(progress, "steps") as bar, open_journal(checkpoint, request.hosts) as journal:
+            problem = open_problem(request, bar)
+            problem.journal = journal
             fit = fit_problem(problem, request, bar.update)
     if request.dtype == np.float64 or request.solver is not None or fit.status == "non_finite" or not fit.trouble():
         return fit
@@ -92,11 +100,14 @@ def _driver(estimator: str, headline: str):  # type: ignore[no-untyped-def]  # i
         by: Any = None,
         missing: str = "raise",
         dtype: Any = "float64",
+        mesh: Any = None,
         progress: bool | str = "auto",
+        checkpoint: Any = None,
     ) -> Any:
         arguments = init, fixed, solver, starts, seed, weights, sampling_weights, cov, cluster, by, missing, dtype
-        request = Request(estimator, model, data, *arguments)  # type: ignore[arg-type]
-        fit = dataclasses.replace(run(request, progress), profiler=Profiler(request))
+        with (hosts := Hosts(mesh)).together():
+            request = Request(estimator, model, data, *arguments, mesh, hosts)  # type: ignore[arg-type]
+            fit = dataclasses.replace(run(request, progress, checkpoint), profiler=Profiler(request))
         warn_once(request, fit)
         return fit
 

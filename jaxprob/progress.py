@@ -31,6 +31,12 @@ class Progress:
             self._bar.set_postfix_str(f"objective {loss:.8g}", refresh=False)
         self._bar.update(done - self._bar.n)
 
+    def note(self, text: str) -> None:
+        """Say how far a long step has come."""
+        self.update(self._bar.n if self._bar else 0)
+        if self._bar is not None:
+            self._bar.set_description_str(text)
+
     def __enter__(self) -> "Progress":
         return self
 

@@ -74,6 +74,16 @@ def flat(values, *names):
     return np.concatenate([np.ravel(values[name]) for name in names or values])
 
 
+def same_fit(fit, expected):
+    """To 1e-6 standard errors, with the same flags."""
+    assert (fit.status, fit.labels, fit.n_obs) == (expected.status, expected.labels, expected.n_obs)
+    assert flat(fit.flags).tolist() == flat(expected.flags).tolist()
+    errors = flat(expected.stderr)
+    close((flat(fit.params) - flat(expected.params)) / np.where(errors > 0, errors, 1), 0, 1e-6)
+    np.testing.assert_allclose(flat(fit.stderr), errors, rtol=1e-6)
+    close([fit.log_likelihood, fit.log_posterior], [expected.log_likelihood, expected.log_posterior])
+
+
 @contextlib.contextmanager
 def compilations():
     """Collects an entry for each compilation by XLA."""

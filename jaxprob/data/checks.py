@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.data.entries import Entry, to_entry
+from jaxprob.data.sparse import SparseRows
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError, suggest
 
@@ -89,6 +90,12 @@ def to_weights(weights: Any, table: Table, allow_missing: bool, what: str = "wei
 
 def _suspect_chunks(entry: Entry) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """(first row, missing, infinite) for each run of rows that has a bad value."""
+    if isinstance(entry.values, SparseRows):
+        matrix = entry.values.matrix
+        bad = np.flatnonzero(~np.isfinite(matrix.data[: matrix.nnz]))
+        for row in np.unique(np.searchsorted(matrix.indptr, bad, "right") - 1):
+            yield int(row), np.isnan(entry.values[row])[None], np.isinf(entry.values[row])[None]
+        return
     values, is_float = entry.values, entry.values.dtype.kind == "f" and not isinstance(entry.values, jax.core.Tracer)
     if not is_float and entry.absent is None:
         return

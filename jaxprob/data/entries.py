@@ -1,16 +1,25 @@
 """Turning one entry of the data into an array, without copying it where that can be avoided."""
 
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxprob.data.sparse import SparseRows
 from jaxprob.data.text import factorise
 from jaxprob.errors import TRACER_ADVICE, InputError
 
-# A sparse matrix is made dense only up to this many elements (1 GiB of float64).
-MAX_DENSIFIED = 2**27
+
+class Lazy:
+    """An entry that is read on first use."""
+
+    shape: tuple[int, ...]
+    labels: Sequence[str] | None  # of its columns
+
+    def load(self) -> Any:
+        raise NotImplementedError
 
 
 class Entry(NamedTuple):
@@ -45,6 +54,19 @@ def take_rows(values: Any, rows: np.ndarray) -> Any:
     return values[rows]
 
 
+def join_rows(parts: Sequence[Any]) -> Any:
+    if not isinstance(parts[0], SparseRows):
+        return np.concatenate(parts)
+    from scipy import sparse
+
+    return SparseRows(sparse.vstack([part.matrix for part in parts]), parts[0].what)
+
+
+def loaded(value: Any) -> Any:
+    """An entry that is still in a file, read; any other as it is."""
+    return value.load() if isinstance(value, Lazy) else value
+
+
 def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "dtypes")
 
@@ -55,6 +77,9 @@ def is_series(value: Any) -> bool:
 
 def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
     """Convert an array, list, series, frame or sparse matrix. `what` names it in errors."""
+    value = loaded(value)
+    if isinstance(value, SparseRows):
+        return Entry(value)
     if isinstance(value, jax.core.Tracer):
         if traced:
             return Entry(value)
@@ -67,10 +92,8 @@ def to_entry(value: Any, what: str, traced: bool = False) -> Entry:
         return _from_frame(value, what)
     if is_series(value):
         return _from_series(value)
-    if hasattr(value, "toarray"):
-        if np.prod(value.shape, dtype=float) > MAX_DENSIFIED:
-            raise InputError(f"{what} is a sparse matrix of shape {value.shape}, too large to make dense.")
-        return Entry(value.toarray())
+    if hasattr(value, "tocsr"):
+        return Entry(SparseRows(value, what) if value.ndim == 2 else value.toarray())
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

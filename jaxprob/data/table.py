@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxprob.data.classes import Classes
-from jaxprob.data.entries import Entry, is_array, is_frame, take_rows, to_entry
+from jaxprob.data.entries import Entry, Lazy, is_array, is_frame, take_rows, to_entry
+from jaxprob.data.parquet import open_data
 from jaxprob.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class Table(Mapping[str, Any]):
 
     def __init__(self, data: Any, coding: Classes | None = None, traced: bool = False) -> None:
         """`traced` lets entries be JAX tracers."""
+        data = open_data(data)
         if data is None:
             data = {}
         elif is_frame(data):
@@ -80,8 +82,9 @@ class Table(Mapping[str, Any]):
         """The names of an entry's columns, if it is a frame or a formula's design matrix."""
         if self.formulas is not None and name in self.built:
             return self.formulas.learnt(name).column_names(name)
-        is_named = isinstance(self.source, Mapping) and is_frame(self.source[name])
-        return [str(column) for column in self.source[name].columns] if is_named else None
+        value: Any = self.source[name] if isinstance(self.source, Mapping) else None
+        columns = value.columns if is_frame(value) else value.labels if isinstance(value, Lazy) else None
+        return None if columns is None else [str(column) for column in columns]
 
     def levels(self, name: str) -> list[Any]:
         """The levels behind the codes of an entry that a formula such as "factor(subject)" builds."""
@@ -126,6 +129,9 @@ class Table(Mapping[str, Any]):
             raise InputError("The model has no class labels. Declare them with Model(..., classes=jp.Classes()).")
         name = self.coding.entry
         return self.coding.find(self._convert(name) if self.coding.keep_empty else self._kept(name))
+
+    def make_dense(self, name: str, use: str) -> None:
+        self._entries[name] = Entry(self[name].to_dense(use))
 
     def keep(self, mask: np.ndarray) -> "Table":
         """This table with only the marked rows, in every entry that is as long as the mask."""

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from math import prod
 
+import jax
 import numpy as np
 
 from jaxprob.data.batched import count_members
@@ -14,11 +15,13 @@ from jaxprob.fitting.group_kernel import GroupKernel
 from jaxprob.fitting.groups import grouped_cohorts
 from jaxprob.fitting.ledger import Ledger
 from jaxprob.fitting.request import Request
-from jaxprob.fitting.sandwich import count_observations, sandwich_root
+from jaxprob.fitting.sandwich import sandwich_root
 from jaxprob.fitting.single import check_indices, fit_problem
 from jaxprob.fitting.zipped import zipped_cohort
 from jaxprob.objective import runtime
+from jaxprob.objective.hosts import local_devices
 from jaxprob.objective.problem import Problem
+from jaxprob.objective.rows import count_observations
 from jaxprob.parameters.layout import Layout
 from jaxprob.progress import Progress
 from jaxprob.results.batch import BatchFit
@@ -105,16 +108,27 @@ def _fit_side_by_side(
     """Enter the sound members in the ledger. Returns the others, each with where it got to."""
     solver = request.solver or Newton(tol=_TOL if request.dtype == np.float64 else 1e-4)
     max_steps = Newton.max_steps or 0 if solver.max_steps is None else solver.max_steps
-    kernels = [GroupKernel(cohort, layout, box, solver.tol or 0, max_steps) for cohort in cohorts]
+    kernels, devices = {}, local_devices(request.mesh) or (runtime.default_device(),)
+    for cohort in cohorts:
+        for device, members in zip(devices, np.array_split(cohort.members, len(devices)), strict=True):
+            if members.size:
+                with jax.default_device(device):
+                    kernels[GroupKernel(cohort._replace(members=members), layout, box, solver.tol or 0, max_steps)] = (
+                        device
+                    )
     left: list[tuple[Cohort, int, Resume | None]] = []
     waiting = {kernel: [kernel.cohort.members] for kernel in kernels}
 
     def prepare(kernel: GroupKernel) -> int:
-        kernel.compile()
+        with jax.default_device(kernels[kernel]):
+            kernel.compile()
         return 0
 
     def run(task: tuple[GroupKernel, np.ndarray]) -> int:
-        kernel, members = task
+        with jax.default_device(kernels[task[0]]):
+            return fit_group(*task)
+
+    def fit_group(kernel: GroupKernel, members: np.ndarray) -> int:
         (ending, piece), problem = kernel.fit(members), kernel.cohort.problem
         weights, extras = problem.weights if piece.weights is None else piece.weights, problem.extras | piece.extras
         robust = None
@@ -147,9 +161,10 @@ def _fit_side_by_side(
         kernel: np.sort(np.concatenate(parts)) for kernel, parts in waiting.items() if sum(map(len, parts))
     }:
         waiting, before = {kernel: [] for kernel in kernels}, int(ledger.is_settled.sum())
-        tasks = itertools.chain.from_iterable(
-            zip(itertools.repeat(kernel), np.split(members, range(kernel.group, len(members), kernel.group)))
+        queues = [
+            [(kernel, part) for part in np.split(members, range(kernel.group, len(members), kernel.group))]
             for kernel, members in pending.items()
-        )
+        ]
+        tasks = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))  # each device in turn
         runtime.for_each(run, tasks, request.dtype, lambda done, before=before: bar.update(before + done), is_serial)  # type: ignore[misc]
     return sorted(left, key=lambda item: item[1])

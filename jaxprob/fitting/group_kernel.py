@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxprob.fitting.cohorts import Cohort, Piece
 from jaxprob.objective import runtime
-from jaxprob.objective.blocks import place
+from jaxprob.objective.feed import place
 from jaxprob.objective.predictor_hessian import predictor_kernel
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, Program
@@ -76,7 +76,10 @@ class GroupKernel:
         if kind == "accelerator":
             self.group = min(self.group, 1 << (len(cohort.members) - 1).bit_length())
         shared = [np.empty(0) if name in self._varying else problem.table[name] for name in problem.likelihood.entries]
-        self._shared = place(problem.inputs(problem.likelihood, shared, problem.weights))
+        self._shared = place(
+            problem.inputs(problem.likelihood, shared, problem.weights),
+            runtime.default_device() if problem.devices else None,
+        )
         self._is_bounded = bool((box.bounded | layout.pinned).any())
         self._executables: dict[str, Any] = {}
 
@@ -116,6 +119,8 @@ class GroupKernel:
         mass = np.full(len(members), problem.n_obs) if piece.weights is None else piece.weights.sum(axis=1)
         own = np.column_stack([self.layout.start[members], self.layout.held[members], np.maximum(mass, 1)])
         varying = jax.tree.map(to_working, (own, [piece.entries[name] for name in self._varying], piece.weights))
+        if self.cohort.problem.devices:  # the data may be on another
+            varying = place(varying, runtime.default_device())
         arguments = varying, self._shared, to_working(np.stack(self.box)), self._limits, *more
         if name not in self._executables:
             slots = tuple(problem.likelihood.entries[name] for name in self._varying)

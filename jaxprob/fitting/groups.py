@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxprob.data.batched import find_batched, member_of
 from jaxprob.data.checks import to_codes
+from jaxprob.data.sparse import SparseRows
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError
 from jaxprob.fitting.cohorts import Cohort, Piece
@@ -33,6 +34,9 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
     present, sizes = np.flatnonzero(counts), counts[counts > 0]
     order, firsts = np.argsort(whole.extras["by"], kind="stable"), np.cumsum(sizes) - sizes
     by_row = [name for name in whole.likelihood.entries if whole.table[name].shape[:1] == (whole.length,)]
+    for name in by_row:
+        if isinstance(whole.table[name], SparseRows):
+            whole.table.make_dense(name, "by=")
     is_padded = _may_pad(whole, request)
     lengths = padded_lengths(sizes) if is_padded else sizes
 
@@ -59,7 +63,7 @@ def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem
         options = {"use_prior": request.estimator == "MAP", "init": request.init, "fixed": request.fixed}
         problem = Problem(model, shared | first, **options)  # type: ignore[arg-type]
         problem.scan()
-        problem.classes, problem.coding = whole.classes, whole.coding
+        problem.classes, problem.coding, problem.devices = whole.classes, whole.coding, whole.devices
         cohorts.append(Cohort(problem, members, functools.partial(fetch, int(length))))
     return names[present], cohorts, cohorts[0].problem if callable(model.params) else whole
 

@@ -11,6 +11,7 @@ from jaxprob.errors import InputError
 from jaxprob.fitting.batch import open_batch
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.slices import Slicer
+from jaxprob.fitting.streaming import open_problem
 from jaxprob.objective import runtime
 from jaxprob.objective.problem import Problem
 from jaxprob.results.elements import FIXED
@@ -33,6 +34,9 @@ class Profiler:
 
     def slicer(self, problem: Problem, request: Request, fit: Fit) -> Slicer:
         return Slicer(problem, request, fit)
+
+    def _problem(self) -> Problem:
+        return open_problem(self.request)
 
     def intervals(self, fit: Any, wanted: np.ndarray, reach: float) -> np.ndarray:
         with runtime.precision(self.request.dtype):
@@ -69,7 +73,7 @@ class Profiler:
                 "A profile trusts the likelihood, which a sandwich does not. Use Wald intervals or jp.bootstrap."
             )
         if fit.elements.values.ndim == 1 and self.members is None:
-            yield self.slicer(request.problem(), request, fit)
+            yield self.slicer(self._problem(), request, fit)
             return
         _, cohorts, _, layout = open_batch(request)
         fits = [fit] if fit.elements.values.ndim == 1 else fit

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxprob.data.checks import to_codes, to_weights
+from jaxprob.data.parquet import open_data
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError, require_choice, require_count
 from jaxprob.model import Model, require_model
+from jaxprob.objective.hosts import Hosts, local_devices
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.runtime import to_dtype
 from jaxprob.solvers import Solver
+from jaxprob.solvers.dispatch import MAX_DENSE
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,8 @@ class Request:
     by: Any = None
     missing: str = "raise"
     dtype: Any = "float64"
+    mesh: Any = None
+    hosts: Hosts = field(default_factory=Hosts)
 
     def __post_init__(self) -> None:
         require_model(self.model)
@@ -43,6 +48,9 @@ class Request:
         if self.solver is not None and not isinstance(self.solver, Solver):
             raise InputError(f"solver must be None or a solver such as jp.solvers.LBFGS(), not {self.solver!r:.80}.")
         object.__setattr__(self, "dtype", to_dtype(self.dtype))
+        object.__setattr__(self, "data", open_data(self.data))
+        if self.mesh is not None and self.hosts.count == 1:
+            object.__setattr__(self, "hosts", Hosts(self.mesh))
         for name in ("init", "fixed"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, {})
@@ -57,8 +65,13 @@ class Request:
             return "clustered"
         return "sandwich" if self.cov is not None and self.sampling_weights is not None else self.cov
 
-    def problem(self, extras: Mapping[str, np.ndarray] | None = None) -> Problem:
+    def problem(self, extras: Mapping[str, np.ndarray] | None = None, is_part: bool = False) -> Problem:
         """Bind the model to the data, which must not be batched. Call it inside `runtime.precision`."""
+        if self.hosts.count > 1 and not is_part:
+            raise InputError(
+                "A mesh over several processes splits the rows of one fit, its profiles or a path. For anything else, "
+                "give each process its own share of the work, and a mesh of its local devices."
+            )
         table, drop, weights, extras = Table(self.data), self.missing == "drop", self.weights, dict(extras or {})
         factors = []
         if self.sampling_weights is not None:
@@ -79,7 +92,13 @@ class Request:
             weights = weights * factor
         options = {"init": self.init, "fixed": self.fixed, "weights": weights, "extras": extras}
         problem = Problem(self.model, self.data, use_prior=self.estimator == "MAP", drop_missing=drop, **options)
+        problem.devices, problem.hosts = local_devices(self.mesh), self.hosts
         if self.covariance in ("sandwich", "clustered"):
+            if problem.layout.size > MAX_DENSE:
+                raise InputError(
+                    f"A sandwich needs a dense Hessian, for at most {MAX_DENSE:,} parameters, not "
+                    f"{problem.layout.size:,}. Pass cov=None, and use jp.bootstrap."
+                )
             problem.require_independent("A sandwich covariance")
         if self.covariance == "clustered" and np.ptp(problem.extras["cluster"]) == 0:
             raise InputError("cluster has only one id, but clustered errors need at least two.")

@@ -8,23 +8,52 @@ from typing import Any
 
 import numpy as np
 
+from jaxprob.errors import InputError
+from jaxprob.objective.plan import plan_objective
+from jaxprob.objective.problem import Problem
 
-def count_observations(weights: Any, extras: Mapping[str, np.ndarray], rows: int) -> Any:
-    """Rows, counted by their frequencies. Sampling weights are no frequencies."""
-    if weights is None:
-        return rows
-    sampling = extras.get("sampling_weights", np.ones(1))
-    return (weights / np.where(sampling > 0, sampling, 1)).sum(axis=-1)
+Blocks = Iterable[tuple[slice, np.ndarray]]
+Extras = Mapping[str, np.ndarray]
 
 
-def sandwich_root(
-    root: np.ndarray,
-    blocks: Iterable[tuple[slice, np.ndarray]],
-    weights: Any,
-    extras: Mapping[str, np.ndarray],
-    clustered: bool,
-) -> np.ndarray:
+def robust_root(problem: Problem, x: np.ndarray, root: np.ndarray, clustered: bool) -> np.ndarray:
+    """For one fit, whose clusters may span its parts."""
+    loss, found = plan_objective(problem, true_rows=True), []
+    for part in problem.each_part():
+        extras, ids = part.extras, np.zeros(0)
+        if clustered:
+            ids, codes = np.unique(extras["cluster"], return_inverse=True)
+            extras = extras | {"cluster": codes}
+        blocks = loss.influences(x, root, part.counted())
+        found.append([ids, *_add_up(root, blocks, part.weights, extras, clustered)])
+        found = found if len(found) < 16 else [_merge(found)]
+    everyone = problem.hosts.gather("sandwich", [_merge(found)] if found else [])
+    ids, meat, sums, seen = _merge([one for theirs in everyone for one in theirs])
+    if clustered and len(ids) < 2:
+        raise InputError("cluster has only one id, but clustered errors need at least two.")
+    return _finish(root, meat, sums, seen, clustered)
+
+
+def _merge(found: list[list[np.ndarray]]) -> list[np.ndarray]:
+    if len(found) == 1:
+        return found[0]
+    names, meats, *by_cluster = zip(*found, strict=True)
+    ids, codes = np.unique(np.concatenate(names), return_inverse=True)
+    totals = [np.zeros((len(ids), *parts[0].shape[1:])) for parts in by_cluster]
+    for total, parts in zip(totals, by_cluster, strict=True):
+        np.add.at(total, codes, np.concatenate(parts))
+    return [ids, np.add.reduce(meats), *totals]
+
+
+def sandwich_root(root: np.ndarray, blocks: Blocks, weights: Any, extras: Extras, clustered: bool) -> np.ndarray:
     """`blocks` gives (rows, their slopes along the columns of `root`). All may have a leading axis of members."""
+    return _finish(root, *_add_up(root, blocks, weights, extras, clustered), clustered)
+
+
+def _add_up(
+    root: np.ndarray, blocks: Blocks, weights: Any, extras: Extras, clustered: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The meat; or else each cluster's sum of slopes, and its weight."""
     leading, size = root.shape[:-2], root.shape[-1]
     meat, sums, seen = np.zeros((*leading, size, size)), np.empty(0), np.empty(0)
     if clustered:
@@ -42,6 +71,10 @@ def sandwich_root(
         else:  # a frequency counts once, and a sampling weight squared
             factor = weight * (extras["sampling_weights"][..., rows] if "sampling_weights" in extras else 1)
             meat += (slopes * factor[..., None]).swapaxes(-1, -2) @ slopes
+    return meat, sums, seen
+
+
+def _finish(root: np.ndarray, meat: np.ndarray, sums: np.ndarray, seen: np.ndarray, clustered: bool) -> np.ndarray:
     if clustered:
         count = np.count_nonzero(seen, axis=-1, keepdims=True)[..., None]
         meat = sums.swapaxes(-1, -2) @ sums * np.where(count > 1, count / np.maximum(count - 1, 1), np.nan)

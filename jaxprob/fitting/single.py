@@ -5,11 +5,12 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
+from numbers import Real
 
 import numpy as np
 
 from jaxprob.fitting.request import Request
-from jaxprob.fitting.sandwich import count_observations, sandwich_root
+from jaxprob.fitting.sandwich import robust_root
 from jaxprob.fitting.strategy import Strategy
 from jaxprob.objective import runtime
 from jaxprob.objective.blame import explain_start
@@ -21,6 +22,7 @@ from jaxprob.objective.program import Program
 from jaxprob.results.elements import Elements, to_elements
 from jaxprob.results.fit import Fit
 from jaxprob.results.messages import describe, describe_starts
+from jaxprob.solvers import Newton
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.dispatch import Result, resume
 from jaxprob.solvers.protocols import Resume
@@ -35,10 +37,7 @@ def open_box(problem: Problem) -> tuple[Box, np.ndarray]:
 
 def check_indices(problem: Problem) -> None:
     def generic_leaves() -> list[np.ndarray]:
-        """Parameters near the start, but with no zeros to hide a term."""
-        box, start = open_box(problem)
-        shift = np.random.default_rng(0).uniform(0.001, 0.002, len(start))
-        return problem.layout.to_leaves(np, box.from_free(np, box.to_free(np, start) + shift)[0], problem.layout.held)
+        return problem.layout.to_leaves(np, _generic(*open_box(problem), 0.001), problem.layout.held)
 
     require_indices_in_range(problem.likelihood, problem.table, generic_leaves)
 
@@ -52,6 +51,8 @@ def fit_problem(
     """Fit from the problem's start or, given `left`, from where a compiled loop left it."""
     box, start = open_box(problem)
     loss = plan_objective(problem)
+    if problem.journal is not None:
+        _claim_journal(loss, box, start, request)
     with runtime.single_threaded_blas() if loss.is_blocked else contextlib.nullcontext():
         strategy, fault = Strategy(loss, box, request, report), ""
         is_finite = functools.partial(is_finite_at, loss, box)
@@ -70,6 +71,33 @@ def fit_problem(
             )
             results += [strategy.run(next(far if far and i % 3 == 2 else near)) for i in range(request.starts - 1)]
         return best_of([to_fit(loss, box, request, result, fault) for result in results])
+
+
+def _claim_journal(loss: Objective, box: Box, start: np.ndarray, request: Request) -> None:
+    """A checkpoint must be of this loss, which one pass at a point with no zeros shows, and of these options."""
+    problem, journal = loss.problem, loss.problem.journal
+    assert journal is not None
+    options = [
+        f"{key}={value!r}" for key, value in vars(request.solver or Newton()).items() if isinstance(value, Real | None)
+    ]
+    journal.require_same(
+        "solvers, seeds or starts",
+        type(request.solver).__name__,
+        options,
+        getattr(request.solver, "indices", None),
+        request.seed,
+        start,
+    )
+    problem.journal = None
+    found = loss.gradient(_generic(box, start, 1e-6))
+    problem.journal = journal
+    journal.require_same("data or the models", found, problem.n_obs)
+
+
+def _generic(box: Box, start: np.ndarray, size: float) -> np.ndarray:
+    """A point near the start, but with no zeros to hide a term."""
+    shift = np.random.default_rng(0).uniform(size, 2 * size, len(start))
+    return np.asarray(box.from_free(np, box.to_free(np, start) + shift)[0])
 
 
 def best_of(fits: list[Fit]) -> Fit:
@@ -97,8 +125,7 @@ def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: s
         outcome = outcome._replace(root=_without_prior(problem, outcome.x, outcome.root))
     elements = to_elements(layout, box, outcome, problem.dtype, kind is not None)
     if kind in ("sandwich", "clustered") and outcome.root is not None and outcome.root.size:
-        blocks = plan_objective(problem, true_rows=True).influences(outcome.x, outcome.root)
-        root = sandwich_root(outcome.root, blocks, problem.weights, problem.extras, kind == "clustered")
+        root = robust_root(problem, outcome.x, outcome.root, kind == "clustered")
         elements = elements._replace(root=layout.push_forward(outcome.x, root))
     values = log_likelihood, loss.log_posterior(outcome.x, outcome.value)
     return to_result(problem, request, result._replace(outcome=outcome), elements, values, fault)
@@ -115,7 +142,7 @@ def to_result(
         iterates = problem.structure.unflatten(points.astype(problem.dtype))
     # A direction along which nothing changes is no parameter; one that runs off to infinity is.
     flat = outcome.loose.shape[1] if outcome.loose is not None and outcome.status == "converged" else 0
-    n_obs = float(count_observations(problem.weights, problem.extras, problem.rows or problem.length))
+    n_obs = problem.observations
     return Fit(
         model=request.model,
         structure=problem.structure,

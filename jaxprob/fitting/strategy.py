@@ -95,7 +95,7 @@ class Strategy:
             start,
             most_steps=most_steps,
             l1=self.l1,
-            rows=self.loss.problem.rows or 1,
+            rows=self.loss.problem.row_count,
             minibatches=self._minibatches,
             covariance=self.request.cov is not None,
             seed=self.request.seed,

@@ -1,7 +1,7 @@
 """A model's formulas, with all that they have learnt from the fitted rows."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -77,6 +77,18 @@ class Coding(ByValue):
         """The column in which data can give an entry ready-made: `art` or `log(price)`, for such a formula."""
         part = self.parts[name]
         return label(part.variables[0].code) if isinstance(part, Values) and len(part.variables) == 1 else None
+
+    def relearn(self, fetch: Callable[[str, list[str]], Any]) -> "Coding":
+        """With each transform's constants learnt again, from the columns that `fetch(code, names)` gives."""
+
+        def again(variable: Variable) -> Variable:
+            if not any(not isinstance(known, dict) or known for known in variable.state.values()):
+                return variable
+            names = list(variable.columns)
+            return variable.learn(Columns(fetch(variable.code, names)).measure(names), self.context)[0]
+
+        parts = {name: replace(part, variables=tuple(map(again, part.variables))) for name, part in self.parts.items()}
+        return replace(self, parts=parts)
 
     def without(self, name: str) -> "Coding":
         return replace(self, parts={key: part for key, part in self.parts.items() if key != name})

@@ -10,7 +10,7 @@ import numpy as np
 import pandas
 
 from jaxprob.data.batched import Batched
-from jaxprob.data.entries import Entry, is_frame, is_series, to_entry
+from jaxprob.data.entries import Entry, is_frame, is_series, loaded, to_entry
 from jaxprob.data.text import factorise
 from jaxprob.errors import InputError, suggest
 
@@ -109,7 +109,7 @@ class Columns:
 
     def _convert(self, name: str) -> Any:
         self.require(name)
-        value = self.source[name]
+        value = loaded(self.source[name])
         is_batched = isinstance(value, Batched)
         if is_series(value) and (found := factorise(value)) is not None:
             column = pandas.Series(pandas.Categorical.from_codes(found.codes, found.levels))

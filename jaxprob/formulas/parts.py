@@ -12,6 +12,8 @@ from jaxprob.formulas.expressions import Marked
 from jaxprob.formulas.syntax import Term, label, reduce_rank
 from jaxprob.formulas.variables import Codes, Context, Numbers, Variable
 
+_FEW_LEVELS, _MOST_LEVELS_PER_ROW = 1000, 0.9
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Part:
@@ -61,6 +63,13 @@ class Design(Part):
         ]
         part = self
         if not self.is_learnt:
+            for variable in self.variables:
+                if len(variable.levels or ()) > max(_FEW_LEVELS, _MOST_LEVELS_PER_ROW * len(data)):
+                    raise InputError(
+                        f"{label(variable.code)} has {len(variable.levels or ()):,} levels in {len(data):,} rows, "
+                        f"about a coefficient for each row. If it is an id, leave it out; if it is a number, convert "
+                        f"it to one."
+                    )
             names = tuple(matrices.column_names(products))
             part = replace(self, names=names, is_sparse=matrices.is_mostly_zeros(products))
         return part, (matrices.fill_sparse if part.is_sparse else matrices.fill_dense)(products, len(data))

@@ -132,7 +132,7 @@ def _acceleration(problem: Problem, original: Fit) -> np.ndarray:
     if point is None or point.root is None or not point.root.size:
         return acceleration
     to_elements = problem.layout.push_forward(point.x, point.root).T
-    blocks = plan_objective(problem, true_rows=True).influences(point.x, point.root)
+    blocks = plan_objective(problem, true_rows=True).influences(point.x, point.root, problem.counted())
     weights = np.ones(problem.length) if problem.weights is None else problem.weights
     influences = np.concatenate([slopes @ to_elements for _, slopes in blocks])
     if problem.extras:  # a cluster, or a row with its sampling weight, is one unit

@@ -13,6 +13,7 @@ from jaxprob.fitting.ledger import Ledger
 from jaxprob.fitting.request import Request
 from jaxprob.fitting.single import check_indices, open_box, to_fit
 from jaxprob.fitting.strategy import Strategy
+from jaxprob.fitting.streaming import open_problem
 from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.blame import explain_start
@@ -41,8 +42,8 @@ def path(
     `options` are those of `map_estimate`; with an L1 prior, `cov` is None unless given.
     """
     request = Request("MAP", model, data, **options)
-    with runtime.precision(request.dtype):
-        sweep = Sweep(request, over, has_cov="cov" in options)
+    with runtime.precision(request.dtype), request.hosts.together():
+        sweep = Sweep(request, over, "cov" in options, may_stream=True)
         values = sweep.grid() if values is None else to_values(values)
         with Progress(progress, "values", len(values)) as bar:
             fit = sweep.fit(values, bar.update)
@@ -60,20 +61,21 @@ def to_values(values: Any) -> np.ndarray:
 class Sweep:
     """One objective, whose held value changes. Nothing is compiled per value."""
 
-    def __init__(self, request: Request, over: str, has_cov: bool = True) -> None:
+    def __init__(self, request: Request, over: str, has_cov: bool = True, may_stream: bool = False) -> None:
         if is_batch(request) or request.starts != 1:
             raise InputError("A path makes the leading axis itself, so it takes no by=, batched inputs or starts.")
         if request.model.log_prior is None and not request.model.hyper:
             raise InputError("A path varies a hyperparameter of the prior, and this model has neither.")
         if over in request.fixed:
             raise InputError(f"{over!r} is in fixed, but the path varies it. Pass its values as values=.")
-        self.over, self.problem = over, request.problem()
+        self.over, self.problem = over, open_problem(request) if may_stream else request.problem()
         places = [place for place in self.problem.layout.places if place.leaf.path == over and place.held is None]
         if not places:
             raise InputError(
                 f"over must name a hyperparameter, not {over!r}. {suggest(over, request.model.hyper or {})}"
             )
-        check_indices(self.problem)
+        if not may_stream:
+            check_indices(self.problem)
         self.place, self.given = places[0], self.problem.layout.held.copy()
         self.loss, (self.box, self.start) = plan_objective(self.problem), open_box(self.problem)
         self.usual = float(self.given[self.place.span].max()) or 1.0
@@ -88,7 +90,7 @@ class Sweep:
                 f"There is no natural grid for {self.over!r}, which does not scale the prior. Pass values=."
             )
         if (first := self._entry()) is not None and self.l1 is not None:
-            is_wide = self.l1.mask.sum() >= (self.problem.rows or self.problem.length)
+            is_wide = self.l1.mask.sum() >= self.problem.row_count
             return np.asarray(first[0] * np.geomspace(1, 1e-2 if is_wide else 1e-4, _COUNT) ** (1 / first[1]))
         return np.asarray(self.usual * (self._data_over_prior() * np.geomspace(1e3, 1e-7, _COUNT)) ** (1 / power))
 
@@ -160,7 +162,8 @@ class Sweep:
 
     @property
     def _elements(self) -> int:
-        return sum(int(np.size(self.problem.table[name])) for name in self.problem.row_entries)
+        problem = self.problem
+        return sum(problem.table[name].size for name in problem.row_entries) * problem.row_count // (problem.rows or 1)
 
     def held_at(self, value: float) -> np.ndarray:
         """The hyperparameter at a value. An array of weights keeps its proportions, with the value as its largest."""

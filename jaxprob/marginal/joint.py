@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxprob.marginal.latents import Latents
 from jaxprob.objective import runtime
-from jaxprob.objective.blocks import place
+from jaxprob.objective.feed import place
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, map_tangents, pack, weigh
 from jaxprob.tracing.terms import evaluate_terms, find_terms

@@ -37,6 +37,9 @@ class MarginalProfiler(Profiler):
             raise InputError(f"{name!r} was integrated out, so it has no profile.")
         return super().curve(fit, wanted, values)
 
+    def _problem(self) -> Problem:
+        return self.request.problem()
+
     def slicer(self, problem: Problem, request: Request, fit: Fit) -> Slicer:
         closed = self.plan.closed(problem, request.fixed)
         return _MarginalSlicer(problem, request, fit, self.plan) if closed is None else Slicer(closed, request, fit)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.data.sparse import SparseRows
 from jaxprob.models.parts import linear_predictor, require_prior
 from jaxprob.priors import CoefficientPrior, Jeffreys
 
@@ -34,25 +35,42 @@ def standardised(log_density: Callable[[Array, Any], Array], standardize: bool) 
         return {"log_prior": lambda params: log_density(params["w"].T, params)}
     return {
         "log_prior": lambda params: log_density(params["w"].T * params["spread"], params) + jnp.log(params["spread"]),
-        "prior_inputs": _spreads,
+        "prior_inputs": _Spreads(),
     }
 
 
-def _spreads(data: Any, weights: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Each column's standard deviation, with n in the denominator; 1 for a constant column."""
-    x = data["X"].reshape(len(data["X"]), -1)
+class _Spreads:
+    def __call__(self, data: Any, weights: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Each column's standard deviation, with n in the denominator; 1 for a constant column."""
+        spread = _moments(data["X"], weights)[1]
+        return {"spread": np.where(spread > 0, spread, 1.0)}
+
+    def condense(self, data: Any, weights: np.ndarray | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Two weighted rows that stand for a part of the data."""
+        (mean, spread), mass = _moments(data["X"], weights), len(data["X"]) if weights is None else weights.sum()
+        return {"X": np.array([mean - spread, mean + spread])}, np.full(2, mass / 2)
+
+
+def _moments(x: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     shares = np.full(len(x), 1 / len(x)) if weights is None else weights / weights.sum()
+    if isinstance(x, SparseRows):
+        mean, square = shares @ x.matrix, shares @ x.matrix**2
+        return mean, np.sqrt(np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0))
+    x = x.reshape(len(x), -1)
     origin, step = np.asarray(x[np.argmax(shares)], float), max(1, 2**17 // max(x.shape[1], 1))
     mean, square = np.zeros((2, x.shape[1]))
     for start in range(0, len(x), step):
         block, share = x[start : start + step] - origin, shares[start : start + step]
         mean, square = mean + share @ block, square + share @ block**2
-    spread = np.sqrt(np.maximum(square - mean**2, 0))
-    return {"spread": np.where(spread > 0, spread, 1.0)}
+    return origin + mean, np.sqrt(np.maximum(square - mean**2, 0))
 
 
 def _design(data: Any, weights: np.ndarray | None) -> dict[str, Any]:
-    entries = {name: 1.0 * data[name] for name in ("X", "offset") if name in data}
+    entries = {
+        name: 1.0 * np.asarray(data[name]) if isinstance(data[name], SparseRows) else 1.0 * data[name]
+        for name in ("X", "offset")
+        if name in data
+    }
     return {"design": entries, "frequency": np.ones(len(data["X"])) if weights is None else weights.view()}
 
 

@@ -1,21 +1,38 @@
 """Telling data that a likelihood cannot take from a bad starting point."""
 
+import copy
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.errors import InputError, name_some
+from jaxprob.errors import InputError, name_some, renumber
 from jaxprob.logpdf.support import MARK_PREFIX, SUPPORTS
 from jaxprob.objective import runtime
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs
 from jaxprob.tracing.graph import Slot
 
+_BY_ROWS = "the log-likelihood is"
+
 
 def explain_start(problem: Problem, x: np.ndarray) -> str:
     """Say where the loss at `x` is not finite. Raises InputError if no parameter values could mend it."""
+    if problem.parts is None:
+        return _explain(problem, x)
+    found = []
+    for part in map(copy.copy, problem.parts.load()):
+        part.prior = problem.prior
+        with problem.parts.numbering(part):
+            found = [renumber(_explain(part.with_layout(problem.layout), x), part.first_row)]
+        if found[0].startswith(_BY_ROWS):
+            break
+    faults = [fault for theirs in problem.hosts.gather("blame", found) for fault in theirs]
+    return str(max(faults, key=lambda fault: fault.startswith(_BY_ROWS)))
+
+
+def _explain(problem: Problem, x: np.ndarray) -> str:
     problem.scan()
     traced, program = problem.likelihood, problem.program
     graph = traced.graph
@@ -66,7 +83,7 @@ def explain_start(problem: Problem, x: np.ndarray) -> str:
     if bad.any():
         name = next(iter(problem.row_entries), None)
         row = f" in row {problem.table.row_number(name, int(np.argmax(bad)))}" if name else ""
-        return f"the log-likelihood is {np.asarray(values).ravel()[np.argmax(bad)]}{row}"
+        return f"{_BY_ROWS} {np.asarray(values).ravel()[np.argmax(bad)]}{row}"
     if not np.isfinite(np.asarray(penalty)):
         return f"the log-prior is {-np.asarray(penalty)}"
     return "the derivatives are not finite (as at sqrt(0), or in the branch that a jnp.where discards)"

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.data.sparse import SparseRows
 from jaxprob.errors import InputError
 from jaxprob.objective import runtime
-from jaxprob.objective.blocks import place
+from jaxprob.objective.feed import place
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.tracing.fingerprint import fingerprint_call
@@ -32,7 +33,15 @@ class Minibatches:
 
     def __init__(self, problem: Problem, batch_size: int | None) -> None:
         self.problem, self.batch_size, self.dtype = problem, batch_size, problem.dtype
-        self.rows, self.total_weight = problem.rows or 1, float(problem.n_obs or 1)
+        self.journal, self.rows, self.total_weight = (
+            problem.journal,
+            problem.row_count if problem.rows else 1,
+            float(problem.n_obs or 1),
+        )
+        if batch_size is None and problem.parts is not None:
+            raise InputError(
+                "Data in parts takes Newton, LBFGS, SGD, or Optax with a batch_size, but no full-batch steps."
+            )
         if batch_size is None:
             self.program, self._drawn, self._common = problem.program, [], place(problem.whole())
             return
@@ -49,13 +58,20 @@ class Minibatches:
     @property
     def most_steps(self) -> int:
         """How many steps one call of a compiled loop should take at most."""
+        if self.problem.parts is not None:  # each fetch is a pass over the data
+            return int(np.clip(32 * _FETCHED_ELEMENTS // self._step_elements, 1, 16 * _MOST_STEPS))
         return int(np.clip(_FETCHED_ELEMENTS // self._step_elements, 1, _MOST_STEPS))
 
     def locate(self, indices: np.ndarray) -> np.ndarray:
         """The positions, among the rows that count, of the rows with these numbers."""
-        numbers = np.arange(self.rows) if self.problem.table.rows is None else self.problem.table.rows
-        positions = np.minimum(np.searchsorted(numbers, indices), self.rows - 1)
-        if (wrong := numbers[positions] != indices).any():
+        table, parts = self.problem.table, self.problem.parts
+        absent = (
+            parts.absent
+            if parts
+            else np.delete(np.arange(table.source_length), [] if table.rows is None else table.rows)
+        )
+        positions = indices - np.searchsorted(absent, indices)
+        if (wrong := np.isin(indices, absent) | (positions < 0) | (positions >= self.rows)).any():
             raise InputError(f"indices has {indices[wrong][0]}, but that row is not in the data, or was dropped.")
         return positions
 
@@ -63,12 +79,12 @@ class Minibatches:
         """The data for a run of steps, given the rows of each."""
         if indices is None:
             return self._common
+        columns, weights = (self.problem.parts or self.problem.counted()).take(indices)
         entries = tuple(
-            to_working(self.problem.table.take(name, indices)) if name in self._drawn else shared
+            to_working(columns[name]) if name in self._drawn else shared
             for name, shared in zip(self.program.likelihood.entries, self._common.entries, strict=True)
         )
-        weights = self.problem.weights
-        return self._common._replace(entries=entries, weights=None if weights is None else to_working(weights[indices]))
+        return self._common._replace(entries=entries, weights=None if weights is None else to_working(weights))
 
     def value(self, x: Array, data: Inputs, step: Array) -> Array:
         if self.batch_size is None:
@@ -78,7 +94,9 @@ class Minibatches:
             return jax.lax.dynamic_index_in_dim(values, step, keepdims=False, allow_negative_indices=False)
 
         names = self.program.likelihood.entries
-        entries = tuple(pick(v) if name in self._drawn else v for name, v in zip(names, data.entries, strict=True))
+        entries = tuple(
+            jax.tree.map(pick, v) if name in self._drawn else v for name, v in zip(names, data.entries, strict=True)
+        )
         batch = data._replace(entries=entries, weights=None if data.weights is None else pick(data.weights))
         return self.program.loss(x, batch)[0] / data.scalars[0]
 
@@ -93,7 +111,10 @@ class Minibatches:
         """Compile a function that reads nothing but this loss; with no `key`, one that may read anything."""
         if key is None:
             return runtime.compiled(("loop", fingerprint_call(function, *arguments)), function, *arguments)
-        is_tiny = self._step_elements <= _TINY_STEP and self.program.operations <= _PLAIN and runtime.on_cpu()
+        is_dense = not any(isinstance(values, SparseRows) for values in self.problem.counted().columns.values())
+        is_tiny = (
+            is_dense and self._step_elements <= _TINY_STEP and self.program.operations <= _PLAIN and runtime.on_cpu()
+        )
         key = ("loop", key, self.program.key, self.batch_size)
         if is_tiny:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA refuses the hint for some operations
@@ -103,7 +124,11 @@ class Minibatches:
     @property
     def _step_elements(self) -> int:
         graph = self.program.likelihood.graph
-        return max(self.problem.layout.size, *(prod(graph.shape(slot)) for slot in graph.used))
+        entries = {slot: self.problem.table[name] for name, slot in self.program.likelihood.entries.items()}
+        shares = {slot: 4 * v.size / prod(v.shape) for slot, v in entries.items() if isinstance(v, SparseRows)}
+        return max(
+            self.problem.layout.size, *(int(prod(graph.shape(slot)) * shares.get(slot, 1)) for slot in graph.used)
+        )
 
     def to_tree(self, x: Array) -> dict[str, Any]:
         """The coordinates in the shape of the parameters. Held leaves are left out."""

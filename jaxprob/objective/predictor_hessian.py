@@ -4,14 +4,15 @@ Differentiating each row twice in its few predictors, not in the many coefficien
 per pair of predictors.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.objective.program import Inputs, Program, pack
+from jaxprob.data.sparse import Triplets
+from jaxprob.objective.program import Derivatives, Inputs, Program, pack
 from jaxprob.objective.row_curvature import differentiate_rows
 from jaxprob.tracing.graph import Slot
 from jaxprob.tracing.predictors import Cut, Predictor
@@ -20,23 +21,56 @@ from jaxprob.tracing.rows import Axes
 _MANY_PAIRS, _FEW_COLUMNS, _CHUNK_ROWS = 10, 128, 256
 
 
-def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs, narrow: bool = False) -> Array:
-    """Loss, log-likelihood, gradient and Hessian, packed. `narrow` suits one predictor of a few columns."""
-    graph, predictors = program.likelihood.graph, cut.predictors
-    shared = [slot for slot in cut.shared if graph.is_float(slot)]
+class Chain(NamedTuple):
+    """From the coordinates to the values at a cut, and derivatives at the cut back to the coordinates."""
 
-    def values_of(point: Array, slots: list[Slot]) -> dict[Slot, Any]:
-        known = program.known(point, inputs)
-        return known | dict(zip(slots, graph.evaluate(known, slots), strict=True))
+    program: Program
+    cut: Cut
+    inputs: Inputs
 
-    def at_cut(point: Array) -> Array:
+    def values_of(self, x: Array, slots: list[Slot]) -> dict[Slot, Any]:
+        known = self.program.known(x, self.inputs)
+        return known | dict(zip(slots, self.program.likelihood.graph.evaluate(known, slots), strict=True))
+
+    def at_cut(self, x: Array) -> Array:
         """Each predictor's coefficients as (width, features), then the shared values, in one vector."""
+        predictors, shared = self.cut.predictors, list(filter(self.program.likelihood.graph.is_float, self.cut.shared))
         slots = [slot for p in predictors for slot in (p.coefficients, p.intercept) if slot is not None]
-        values = values_of(point, slots + shared)
+        values = self.values_of(x, slots + shared)
         return pack(*(_coefficients(p, values) for p in predictors), *(values[s] for s in shared)).astype(x.dtype)
 
-    known = values_of(x, [*(p.output for p in predictors), *cut.shared, *(p.design for p in predictors)])
+    def differentiate(self, x: Array, slope: Array) -> Derivatives:
+        """Of the penalty, which is the extra, plus rows that are linear in the cut with this slope."""
+
+        def outer(point: Array) -> tuple[Array, Array]:
+            penalty = self.program.penalty(point, self.inputs)
+            return penalty + slope @ self.at_cut(point), penalty
+
+        return self.program.differentiate(outer, x)
+
+    def push(self, x: Array, directions: Array) -> Array:
+        return jax.vmap(jax.linearize(self.at_cut, x)[1])(directions)
+
+    def pull(self, x: Array, at_cut: Array) -> Array:
+        return jax.vmap(lambda cotangent: jax.vjp(self.at_cut, x)[1](cotangent)[0])(at_cut)
+
+    def products(self, x: Array, slope: Array, directions: Array, at_cut: Array) -> Array:
+        """The Hessian times `directions`, given the rows' Hessian at the cut times where they are pushed to."""
+        return self.pull(x, at_cut) + jax.vmap(self.differentiate(x, slope).product)(directions)
+
+    def hessian(self, x: Array, slope: Array, curvature: Array) -> tuple[Array, Array, Array]:
+        """The penalty, and the gradient and Hessian of the whole loss, given the rows' at the cut."""
+        _, penalty, gradient, product = self.differentiate(x, slope)
+        outer = jax.vmap(product)(jnp.eye(len(x), dtype=x.dtype))
+        return penalty, gradient, self.pull(x, self.pull(x, curvature).T) + outer
+
+
+def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: Inputs, narrow: bool = False) -> Array:
+    """Loss, log-likelihood, gradient and Hessian, packed. `narrow` suits one predictor of a few columns."""
+    chain, predictors = Chain(program, cut, inputs), cut.predictors
+    known = chain.values_of(x, [*(p.output for p in predictors), *cut.shared, *(p.design for p in predictors)])
     rows = differentiate_rows(program, cut, axes, known, inputs.weights)
+    known |= {slot: value.to_dense() for slot, value in known.items() if isinstance(value, Triplets)}
     designs = [jnp.moveaxis(known[p.design], axes[p.design], 0).astype(x.dtype) for p in predictors]
     designs = [
         design if p.intercept is None else jnp.pad(design, ((0, 0), (0, 1)), constant_values=1)
@@ -57,15 +91,7 @@ def predictor_kernel(program: Program, cut: Cut, axes: Axes, x: Array, inputs: I
                 blocks[a][b], blocks[b][a] = block.T, block
         slopes.append(linear[0])
         blocks[-1][a], blocks[a][-1] = linear[1:], linear[1:].T
-    slope_at_cut = pack(*slopes, rows.shared_slope)
-
-    def outer(point: Array) -> tuple[Array, Array]:
-        penalty = program.penalty(point, inputs)
-        return penalty + slope_at_cut @ at_cut(point), penalty
-
-    _, penalty, gradient, outer_product = program.differentiate(outer, x)
-    pull = jax.vmap(lambda cotangent: jax.vjp(at_cut, x)[1](cotangent)[0])
-    hessian = pull(pull(jnp.block(blocks)).T) + jax.vmap(outer_product)(jnp.eye(len(x), dtype=x.dtype))
+    penalty, gradient, hessian = chain.hessian(x, pack(*slopes, rows.shared_slope), jnp.block(blocks))
     return pack(rows.loss + penalty, -rows.loss, gradient, hessian)
 
 

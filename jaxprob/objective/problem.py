@@ -9,13 +9,18 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxprob.data.checks import complete_rows, require_finite, to_weights
+from jaxprob.data.sparse import SparseRows, Triplets
 from jaxprob.data.table import Table
-from jaxprob.errors import InputError
+from jaxprob.errors import InputError, NoRows
 from jaxprob.model import Model, open_table, require_specs
+from jaxprob.objective.hosts import Hosts
+from jaxprob.objective.journal import Journal
 from jaxprob.objective.program import Inputs, Program
+from jaxprob.objective.rows import Parts, Rows, count_observations
 from jaxprob.parameters.layout import Layout
 from jaxprob.parameters.structure import Structure
 from jaxprob.tracing.labels import label_specs
@@ -36,6 +41,11 @@ class Problem:
     likelihood: Trace
     length: int  # rows in the data
     rows: int | None  # values that the likelihood returns; None for a total
+    parts: Parts | None = None  # the data, where `table` holds only a few rows that stand for them
+    first_row = 0  # of a part
+    devices: tuple[Any, ...] = ()  # of a mesh
+    hosts = Hosts()
+    journal: Journal | None = None
 
     def __init__(
         self,
@@ -79,6 +89,24 @@ class Problem:
         self.classes = self.table.classes if model.classes else None
         if self.weights is not None:
             self.require_independent("Weights")
+
+    def counted(self) -> Rows:
+        return Rows({name: self.table[name] for name in self.row_entries}, self.weights)
+
+    def each_part(self) -> Iterable["Problem"]:
+        """Those of this process."""
+        return [self] if self.parts is None else self.parts.load()
+
+    @property
+    def row_count(self) -> int:
+        """Of the rows that count, over all parts."""
+        return self.parts.rows if self.parts else self.rows or self.length
+
+    @property
+    def observations(self) -> float:
+        if self.parts is not None:
+            return self.parts.observations
+        return float(count_observations(self.weights, self.extras, self.row_count))
 
     def prior_reads(self, leaf: int) -> bool:
         return self.prior is not None and self.prior.leaves[leaf] in self.prior.graph.used
@@ -127,6 +155,8 @@ class Problem:
     @property
     def rows_key(self) -> dict[str, bytes]:
         """A digest of the weights, and of some rows of each entry that has one number per row."""
+        if self.parts is not None:
+            return self.parts.rows_key
         vectors = {name: self.table[name] for name in self.row_entries if self.table[name].ndim == 1}
         vectors["<weights>"] = np.broadcast_to(1.0, self.length) if self.weights is None else self.weights
         step = max(1, self.length // 512)
@@ -225,7 +255,7 @@ class Problem:
             given = len(self.weights)
             self._drop_missing(~np.isnan(self.weights))
             if not self.weights.any():
-                raise InputError("weights has no positive value, so there are no rows to fit.")
+                raise NoRows("weights has no positive value, so there are no rows to fit.")
             if self.weights.all() or not self._drop_unweighted(drop_missing):
                 self._trace(drop_missing)
             if self.rows not in (None, len(self.weights)):
@@ -253,7 +283,7 @@ class Problem:
         if complete.all():
             return False
         if not complete.any():
-            raise InputError("Every row has a missing value, so there are no rows left to fit.")
+            raise NoRows("Every row has a missing value, so there are no rows left to fit.")
         numbers = np.arange(len(complete)) if self.table.rows is None else self.table.rows
         self.dropped = np.union1d(self.dropped, numbers[~complete])
         self._keep(complete)
@@ -314,6 +344,12 @@ class Problem:
 
 def to_working(values: Any) -> Any:
     """An array in the working precision. A NumPy array is a new view, since JAX caches conversions by identity."""
+    if isinstance(values, SparseRows | Triplets):
+        return (
+            jax.tree.map(lambda part: to_working(part) if part.dtype.kind == "f" else part, values)
+            if isinstance(values, Triplets)
+            else values.to_triplets(working_dtype(float))
+        )
     dtype = working_dtype(values.dtype)
     return np.asarray(values, dtype, order="C").view() if isinstance(values, np.ndarray) else values.astype(dtype)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxprob.data.sparse import Triplets
 from jaxprob.errors import InputError
 
 CACHE_SIZE = 128  # executables; each holds around a megabyte
@@ -55,6 +56,12 @@ def on_cpu() -> bool:
     return bool(default_device().platform == "cpu")
 
 
+def room_on(device: Any) -> float:
+    """The bytes of data that may stay on a device, or on the default one; 0 for a CPU, which reads them in place."""
+    device = device or default_device()
+    return 0.0 if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 0) / 2
+
+
 def compiled(
     key: Hashable, function: Callable[..., Any], *arguments: Any, effort: str = "full", unfused: bool = False
 ) -> Any:
@@ -64,6 +71,13 @@ def compiled(
     "lean" where compiling costs as much as running, or "least" where it dominates. `unfused` has each value
     computed once: XLA otherwise repeats cheap arithmetic in several kernels, which may round it differently.
     """
+    if any(isinstance(part, Triplets) for part in jax.tree.leaves(arguments, lambda part: isinstance(part, Triplets))):
+        # Other rows of a sparse matrix have another number of elements, and so other code.
+        return lambda *given: _compiled(key, function, given, effort, unfused)(*given)
+    return _compiled(key, function, arguments, effort, unfused)
+
+
+def _compiled(key: Hashable, function: Callable[..., Any], arguments: Any, effort: str, unfused: bool) -> Any:
     leaves, tree = jax.tree.flatten(arguments)
     signature = tuple([(leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves])
     key = key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), effort, unfused
@@ -145,7 +159,7 @@ def core_count() -> int:
 def _thread_count(is_serial: bool) -> int:
     if on_cpu():
         return 1 if is_serial else core_count()
-    return min(core_count(), ACCELERATOR_THREADS)
+    return min(core_count(), max(ACCELERATOR_THREADS, jax.local_device_count()))
 
 
 @functools.cache

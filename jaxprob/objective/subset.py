@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.data.sparse import SparseRows
 from jaxprob.objective import runtime
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.problem import to_working
@@ -53,11 +54,11 @@ class _ByColumns:
     """
 
     def __init__(
-        self, loss: Objective, design: np.ndarray, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]
+        self, loss: Objective, design: Any, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]
     ) -> None:
         self.design, self.span, self.kernel, self.size = design, span, kernel, loss.size
         self.others = np.r_[: span.start, span.stop : loss.size]
-        self.columns = np.empty((0, len(design)))  # those seen so far, as rows
+        self.columns: Any = np.empty((0, len(design)))  # those seen so far, as rows
         self.position, self.count = np.full(design.shape[1], -1), 0
         self.weights, self.gram = np.ones(len(design)), np.empty((0, 0))
         self.by_x = self.by_row = self.border = np.empty((0, 0))
@@ -65,7 +66,7 @@ class _ByColumns:
 
     @classmethod
     def attempt(cls, loss: Objective) -> "_ByColumns | None":
-        if loss.cut is None or len(loss.cut.predictors) != 1 or loss.axes is None or loss.size <= 2 * _CHUNK:
+        if loss.cut is None or len(loss.cut.predictors) != 1 or loss.problem.parts or loss.size <= 2 * _CHUNK:
             return None
         (predictor,), traced, layout = loss.cut.predictors, loss.program.likelihood, loss.problem.layout
         names = [name for name, slot in traced.entries.items() if slot == predictor.design]
@@ -81,9 +82,15 @@ class _ByColumns:
             for node in traced.graph.nodes
             if not {predictor.coefficients, predictor.design}.isdisjoint(node.inputs)
         ]
-        if len(readers) != 1 or not isinstance(design, np.ndarray) or loss.size - design.shape[1] > _MOST_OTHERS:
+        if (
+            len(readers) != 1
+            or not isinstance(design, np.ndarray | SparseRows)
+            or loss.size - design.shape[1] > _MOST_OTHERS
+        ):
             return None
-        route = cls(loss, design, span, _row_kernel(loss, names[0], span))
+        route = (_BySparseColumns if isinstance(design, SparseRows) else cls)(
+            loss, design, span, _row_kernel(loss, names[0], span)
+        )
         return route if route._has_diagonal_prior(loss) else None
 
     def cost(self, count: int) -> float:
@@ -133,12 +140,20 @@ class _ByColumns:
         kept = wanted[self.position[wanted] >= 0]
         kept = kept[np.argsort(self.position[kept])]
         at, self.count = self.position[kept], len(kept)
-        self.columns[: self.count], in_gram = self.columns[at], at[at < len(self.gram)]
+        self._retain(at)
+        in_gram = at[at < len(self.gram)]
         self.gram = self.gram[np.ix_(in_gram, in_gram)]
         self.position[:], self.position[kept] = -1, np.arange(self.count)
 
+    def _retain(self, at: np.ndarray) -> None:
+        self.columns[: len(at)] = self.columns[at]
+
     def _add_columns(self, wanted: np.ndarray) -> None:
         new = wanted[self.position[wanted] < 0]
+        self._append(new)
+        self.position[new], self.count = self.count + np.arange(len(new)), self.count + len(new)
+
+    def _append(self, new: np.ndarray) -> None:
         if self.count + len(new) > len(self.columns):
             room = min(2 * (self.count + len(new)), len(self.position))
             self.columns, old = np.empty((room, len(self.design))), self.columns
@@ -147,7 +162,6 @@ class _ByColumns:
             self.columns[self.count : self.count + len(new), start : start + 1024] = self.design[
                 start : start + 1024, new
             ].T
-        self.position[new], self.count = self.count + np.arange(len(new)), self.count + len(new)
 
     def _extend_gram(self) -> None:
         done, columns = len(self.gram), self.columns[: self.count]
@@ -175,6 +189,31 @@ class _ByColumns:
         return bool(
             np.allclose(found[1, self.span], (found[0] * directions[1])[self.span], rtol=1e4 * loss.eps, atol=0)
         )
+
+
+class _BySparseColumns(_ByColumns):
+    """The columns that are kept stay sparse."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.transposed = self.design.matrix.T.tocsr()
+        self.columns = self.transposed[:0]
+
+    def cost(self, count: int) -> float:
+        return 1.0 if self.is_steady else 1 + count**2 / (self.design.size + 1)
+
+    def _retain(self, at: np.ndarray) -> None:
+        self.columns = self.columns[at]
+
+    def _append(self, new: np.ndarray) -> None:
+        from scipy import sparse
+
+        self.columns = sparse.vstack([self.columns, self.transposed[new]], format="csr") if len(new) else self.columns
+
+    def _extend_gram(self) -> None:
+        if (done := len(self.gram)) < self.count:
+            border = ((self.columns[done:] * self.weights).tocsr() @ self.columns.T).toarray()
+            self.gram = np.block([[self.gram, border[:, :done].T], [border]])
 
 
 def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

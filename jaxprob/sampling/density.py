@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.objective import runtime
-from jaxprob.objective.blocks import place
+from jaxprob.objective.feed import place
 from jaxprob.objective.problem import Problem, to_working
 from jaxprob.objective.program import Inputs, map_tangents, pack
 from jaxprob.sampling.coordinates import Anchors, Coordinates

@@ -36,10 +36,22 @@ def equilibrate(product: Product, size: int) -> np.ndarray:
     return scale
 
 
+def _diagonal(loss: Loss, x: np.ndarray) -> np.ndarray | None:
+    """About the Hessian's diagonal, from a loss for which that costs no more than a gradient."""
+    return loss.diagonal(x) if hasattr(loss, "diagonal") else None
+
+
+def _roots(diagonal: np.ndarray) -> np.ndarray:
+    known = np.isfinite(diagonal) & (diagonal > 0)
+    return np.asarray(np.sqrt(np.where(known, diagonal, np.median(diagonal[known]) if known.any() else 1.0)))
+
+
 def free_scale(loss: Loss, box: Box, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """`equilibrate` for the log and logit coordinates."""
     curved, slope = box.inside(x), box.from_free(np, box.to_free(np, x))[1]
     pull = np.where(curved, abs(gradient * slope), 0)
+    if (diagonal := _diagonal(loss, x)) is not None:
+        return _roots(slope**2 * diagonal + pull)
     return equilibrate(lambda v: np.where(box.held, 0, slope * loss.product(x, slope * v)) + pull * v, loss.size)
 
 
@@ -79,7 +91,8 @@ def newton_step(
     def product(v: np.ndarray) -> np.ndarray:
         return np.where(free, loss.product(x, np.where(free, v, 0)), 0)
 
-    inverse = free / equilibrate(product, loss.size) ** 2
+    diagonal = _diagonal(loss, x)
+    inverse = free / (equilibrate(product, loss.size) if diagonal is None else _roots(diagonal)) ** 2
     step, residual = np.zeros(loss.size), np.where(free, -gradient, 0)
     direction = inverse * residual
     size = first = residual @ direction

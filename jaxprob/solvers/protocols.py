@@ -30,6 +30,7 @@ class Minibatches(Protocol):
     total_weight: float
     batch_size: int | None  # None for all rows at every step
     dtype: np.dtype
+    journal: Any  # a checkpoint, or None
 
     @property
     def most_steps(self) -> int: ...

@@ -1,5 +1,6 @@
 """The update rules of first-order solvers, and the compiled loop that applies one."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from jaxprob.solvers.protocols import Log, Minibatches
 
 # (loss, box, position, memory, settings, data, step) -> (position, memory, loss before the step)
 Rule = Callable[[Minibatches, Box | None, Array, Any, Any, Any, Array], tuple[Array, Any, Array]]
+
+
+_SAVING_INTERVAL = 2.0  # seconds
 
 
 class Anchor(NamedTuple):
@@ -109,7 +113,14 @@ class Loop:
     ) -> tuple[np.ndarray, np.ndarray, Any]:
         """The position after `count` steps, the mean of the positions on the way, and the rule's memory."""
         carry: Any = position.astype(self.loss.dtype), memory
-        total, first = np.zeros(len(position)), self.log.steps
+        total, first, before = np.zeros(len(position)), self.log.steps, len(self.log.values)
+        journal, done, saved = self.loss.journal, 0, time.monotonic() - _SAVING_INTERVAL
+        question = "steps", first, count, carry, settings(first, self.length) if journal else None
+        if journal is not None and (found := journal.read(question)) is not None:
+            total, values, points, *leaves = found
+            resumed, done = jax.tree.unflatten(jax.tree.structure(carry), leaves), len(values)
+            carry = resumed if first else carry
+            self.log.record(points, values)
         waiting: Any = None
         for start in range(first, first + count, self.length):
             steps = min(self.length, first + count - start)
@@ -117,15 +128,28 @@ class Loop:
             if self.draw is not None:
                 rows = np.zeros((self.length, self.loss.batch_size or 0), np.int64)
                 rows[:steps] = self.draw(start, steps)
+            if 0 < start < first + done:
+                continue
             arguments = *carry, settings(start, self.length), self.loss.fetch(rows), self.box, np.int32(steps)
             if self._executable is None:
                 known = self.rule in (plain_step, proximal_step, anchored_step)
                 key = (self.rule, self.length, self.log.keep_iterates) if known else None
                 self._executable = self.loss.compile(key, self._steps, *arguments)
-            *carry, results = self._executable(*arguments)
+            *parts, results = self._executable(*arguments)
+            carry = tuple(parts)
+            if journal is not None and not start:  # the first steps are always taken, to show that the rule is the same
+                journal.require_same("optimizers or step sizes", carry)
+                if done:
+                    carry = resumed
+                    continue
             # Reading one call behind lets the next rows be fetched while this one runs.
             total += self._record(*waiting) if waiting else 0
             waiting = steps, *results
+            if journal is not None and (start + steps == first + count or time.monotonic() > saved + _SAVING_INTERVAL):
+                total, waiting, log = total + self._record(*waiting), None, self.log
+                points = np.concatenate([np.empty((0, len(total))), *log.iterates[before:]])
+                journal.write(question, [total, np.concatenate(log.values[before:]), points, *jax.tree.leaves(carry)])
+                saved = time.monotonic()
         total += self._record(*waiting) if waiting else 0
         return np.asarray(carry[0], float), total / max(count, 1), carry[1]
 

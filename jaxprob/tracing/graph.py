@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxprob.data.sparse import Triplets
+
 Slot = int
 
 _NARROW = frozenset(map(np.dtype, ("float32", "float16")))
@@ -87,6 +89,23 @@ class Graph:
         """The targets, and every value that one depends on."""
         return self._needed(targets, (), effects=False)[1]
 
+    def absorb_transposes(self, slot: Slot) -> None:
+        """Write `w @ X.T` as a product with X itself."""
+        turned = {node.outputs[0] for node in self.nodes if node.name == "transpose" and node.inputs == (slot,)}
+        for i, node in enumerate(self.nodes if turned else ()):
+            if node.name == "dot_general" and not turned.isdisjoint(node.inputs):
+                axes, batch = node.params["dimension_numbers"]
+                pairs = [
+                    (slot, tuple(1 - a for a in own)) if at in turned else (at, own)
+                    for at, own in zip(node.inputs, axes, strict=True)
+                ]
+                if len(axes[0]) == 1 and not batch[0]:
+                    inputs, axes = zip(*pairs, strict=True)
+                    self.nodes[i] = node._replace(
+                        inputs=inputs, params=node.params | {"dimension_numbers": (axes, batch)}
+                    )
+        self.prune()
+
     def walk(self) -> Iterator[Node]:
         """Every operation, at any depth."""
         for node in self.nodes:
@@ -111,7 +130,9 @@ class Graph:
         for node in nodes:
             arguments = [values[slot] for slot in node.inputs]
             bind = self._bind_widened if widen else lambda node, arguments: _bind(node, arguments, node.params)
-            if node.name == "pow" and node.inputs[1] not in self.literals and self.is_float(node.inputs[1]):
+            if node.name == "dot_general" and any(isinstance(value, Triplets) for value in arguments):
+                results = [_sparse_product(node, arguments)]
+            elif node.name == "pow" and node.inputs[1] not in self.literals and self.is_float(node.inputs[1]):
                 results = _power(lambda *pair: bind(node, list(pair))[0], *arguments)  # noqa: B023
             else:
                 results = bind(node, arguments)
@@ -170,6 +191,13 @@ class Graph:
                 )
             slots.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+
+def _sparse_product(node: Node, arguments: list[Any]) -> Any:
+    side = int(isinstance(arguments[1], Triplets))
+    axes = node.params["dimension_numbers"][0]
+    product = arguments[side].contract(axes[side][0], jnp.moveaxis(arguments[1 - side], axes[1 - side][0], 0))
+    return jnp.moveaxis(product, 0, -side)
 
 
 def _power(power: Callable[[Any, Any], Any], base: Any, exponent: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprob.data.sparse import SparseRows
 from jaxprob.data.table import Table
 from jaxprob.errors import TRACER_ADVICE, InputError, name_some, suggest
 from jaxprob.parameters.structure import Structure
@@ -115,8 +116,25 @@ def trace(function: Callable[..., Any], what: str, structure: Structure, table: 
                 raise
             raise InputError(explanation) from error
         if all(name in shapes for name in read):
+            _keep_sparse(result, what, table)
             return result
         shapes |= {name: _abstract(table[name]) for name in read}
+
+
+def _keep_sparse(traced: Trace, what: str, table: Table) -> None:
+    """Make dense each sparse entry that anything but a plain matrix product reads."""
+    graph = traced.graph
+    for name, slot in traced.entries.items():
+        for node in graph.nodes if isinstance(table[name], SparseRows) else ():
+            axes, batch = node.params["dimension_numbers"] if node.name == "dot_general" else (([],), ([],))
+            others = [
+                other
+                for other, at in traced.entries.items()
+                if at in node.inputs and isinstance(table[other], SparseRows)
+            ]
+            if slot in node.inputs and (len(axes[0]) != 1 or batch[0] or len(others) > 1 or len(set(node.inputs)) == 1):
+                table.make_dense(name, f"the {node.name} in {what}")
+                break
 
 
 def retrace(
@@ -136,6 +154,9 @@ def retrace(
     leaves = [jax.ShapeDtypeStruct(leaf.spec.shape, dtype) for leaf in structure.leaves]
     jaxpr, output = jax.make_jaxpr(call, return_shape=True)(leaves, list(shapes.values()))
     graph = Graph(jaxpr)
+    for name, slot in zip(shapes, graph.inputs[len(leaves) :], strict=True):
+        if slot in graph.used and isinstance(table[name], SparseRows):
+            graph.absorb_transposes(slot)
     if not table.traced and any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
         raise InputError(f"The model reads a JAX tracer, but the drivers take concrete arrays. {TRACER_ADVICE}")
     if dtype == np.float64:
