@@ -51,7 +51,9 @@ class Parts:
         lengths = self.hosts.gather("lengths", self.source.rows)
         self.offset, self.length = sum(lengths[: self.hosts.index]), sum(lengths)
         model = self._learn(request)
-        self._request = Request("MLE", model, missing=request.missing, dtype=request.dtype, cov=None).replace(**self._named)
+        self._request = Request("MLE", model, missing=request.missing, dtype=request.dtype, cov=None).replace(
+            **self._named
+        )
         head = self.head
         self.width = sum(_width(head.table[name]) for name in head.row_entries)
         self.is_kept = not is_streamed(request.data) or self.length * self.width <= KEPT_ELEMENTS
