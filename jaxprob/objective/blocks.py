@@ -262,7 +262,7 @@ class Objective:
         if feed.devices[0] is None:  # so that the threads do not all compile it
             self._kernel(kind, None, point, *directions, self.block(feed, feed.spans[0]))
         is_serial = runtime.needs_serial(self.program.operations)
-        return np.asarray(np.add.reduce(runtime.in_parallel(run, feed.spans, dtype, is_serial, len(feed.devices))))
+        return np.asarray(np.add.reduce(runtime.in_parallel(run, feed.spans, dtype, is_serial)))
 
     def _kernel(self, kind: str, device: Any, *arguments: Any) -> Any:
         key = kind, device, arguments[-1].weights is None, *(array.shape for array in arguments[1:-1])

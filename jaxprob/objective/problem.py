@@ -69,7 +69,7 @@ class Problem:
         self._resized: dict[tuple[int, bool], tuple[Trace, Axes]] = {}
         self._select_rows(drop_missing)
         # What the formulas have learnt from the rows that count, with which to build the entries of other rows.
-        self.coding = self.table.formulas and self.table.formulas.learnt(*self.table.built)
+        self.coding: Any = self.table.formulas and self.table.formulas.learnt(*self.table.built)
         self._label_parameters()
         self.unscanned = list(self.likelihood.entries) if not drop_missing else []
         self.scan(
