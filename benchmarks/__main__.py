@@ -8,11 +8,12 @@ import sys
 
 import numpy as np
 
-from benchmarks import batches, costs, hierarchies, paths, single_fits
+from benchmarks import batches, costs, formulas, hierarchies, large_data, paths, sampling, single_fits
 from benchmarks.harness import measure
 
-USUAL = single_fits.WORKLOADS | paths.WORKLOADS | batches.WORKLOADS | hierarchies.WORKLOADS | costs.WORKLOADS
-WORKLOADS = USUAL | batches.GPU_WORKLOADS
+MODULES = single_fits, paths, batches, hierarchies, sampling, large_data, formulas, costs
+USUAL = {row: workload for module in MODULES for row, workload in module.WORKLOADS.items()}
+WORKLOADS = USUAL | batches.GPU_WORKLOADS | large_data.DISK_WORKLOADS
 
 
 def run_alone(row: str, name: str, arguments: argparse.Namespace) -> dict[str, float] | None:
@@ -63,7 +64,7 @@ def report(row: str, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all but S12 by default")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all but S12 and parquet by default")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the number of rows or fits")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=3.0, help="how long to repeat later calls")
