@@ -59,7 +59,9 @@ def parquet_files(scale, seed):
     for i in range(round(40 * scale)):
         noise = np.random.default_rng([seed, i])
         columns = {f"x{j}": x + noise.normal(0, x.std() / 10, len(x)) for j, x in enumerate(first["X"].T)}
-        pyarrow.parquet.write_table(pyarrow.table(columns | {"y": first["y"]}), folder / f"{i}.parquet", use_dictionary=False)
+        pyarrow.parquet.write_table(
+            pyarrow.table(columns | {"y": first["y"]}), folder / f"{i}.parquet", use_dictionary=False
+        )
     return {"folder": folder, "X": first["X"][:1000].copy(), "y": first["y"][:1000].copy()}
 
 

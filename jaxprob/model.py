@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
         return model
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Model(ByValue):
     """A probabilistic model, written as pure JAX functions.
 
@@ -114,6 +114,17 @@ class Model(ByValue):
                 object.__setattr__(
                     self, "context", _FrozenDict(capture(self.formulas) if self.context is None else self.context)
                 )
+
+    def __repr__(self) -> str:
+        functions = (self.log_likelihood, self.log_prior) if self.log_prior else (self.log_likelihood,)
+        name = (
+            self.recipe.function.__name__
+            if self.recipe
+            else ", ".join(getattr(f, "__name__", "function") for f in functions)
+        )
+        given = {"params": None if callable(self.params) else list(self.params), "hyper": list(self.hyper or ())}
+        given["formulas"] = getattr(self.formulas, "formulas", self.formulas)
+        return f"Model({', '.join([name, *(f'{key}={value}' for key, value in given.items() if value)])})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe is not None and not self.context:

@@ -17,7 +17,7 @@ from jaxprob import models, progress
 from jaxprob.inference.comparison import LikelihoodRatio
 from jaxprob.parameters.structure import Structure
 from jaxprob.results.elements import Elements
-from jaxprob.results.summary import Summary, label_of, summarise
+from jaxprob.results.summary import Summary, summarise
 
 NAME = "<img src=x> & $a$"
 DATA = {"X": pd.DataFrame({NAME: np.arange(12.0)}), "y": np.arange(12.0) % 5 + np.arange(12.0)}
@@ -74,7 +74,7 @@ def test_a_summary_is_text_and_escapes_every_part():
 
 def test_one_label_is_the_same_as_among_all():
     structure = Structure({"m": jp.real((2, 3), labels=[["a", "b"], None]), "s": 1.0, "t": {"k": np.ones(2)}}, {})
-    assert [label_of(structure, i) for i in range(structure.size)] == structure.labels
+    assert [structure.label(i) for i in range(structure.size)] == structure.labels
 
 
 def described(structure, **fields):

@@ -1,6 +1,6 @@
 """Turning one entry of the data into an array, without copying it where that can be avoided."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxprob.data.sparse import SparseRows
 from jaxprob.data.text import factorise
-from jaxprob.errors import TRACER_ADVICE, InputError
+from jaxprob.errors import TRACER_ADVICE, InputError, name_some
 
 
 class Lazy:
@@ -155,3 +155,15 @@ def _fill(present: np.ndarray, absent: np.ndarray) -> Entry:
     values = np.zeros(absent.shape, present.dtype)
     values[~absent] = present
     return Entry(values, absent)
+
+
+def in_fitted_order(columns: Mapping[str, list[str]], data: Any) -> Any:
+    """Frames matched by their column names to those that were fitted."""
+    for name, fitted in columns.items():
+        frame: Any = data.get(name) if isinstance(data, Mapping) else None
+        if is_frame(frame):
+            given = {str(column): column for column in frame.columns}
+            if absent := [column for column in fitted if column not in given]:
+                raise InputError(f"data[{name!r}] lacks the fitted column {name_some(map(repr, absent))}.")
+            data = {**data, name: frame[[given[column] for column in fitted]]}
+    return data

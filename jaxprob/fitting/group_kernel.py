@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxprob.fitting.cohorts import Cohort, Piece
 from jaxprob.objective import runtime
-from jaxprob.objective.feed import place
+from jaxprob.objective.arguments import place, to_working
 from jaxprob.objective.predictor_hessian import predictor_kernel
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, Program
 from jaxprob.parameters.layout import Layout
 from jaxprob.solvers.box import Box

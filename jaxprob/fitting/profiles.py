@@ -17,7 +17,6 @@ from jaxprob.objective.problem import Problem
 from jaxprob.results.elements import FIXED
 from jaxprob.results.fit import Fit
 from jaxprob.results.profile import Profile
-from jaxprob.results.summary import label_of
 
 
 class Profiler:
@@ -64,7 +63,7 @@ class Profiler:
                 start = slicer.x
                 for i in np.flatnonzero(side)[np.argsort(abs(values[side] - estimate))]:
                     drops[i], _, start = slicer.rise(element, values[i], start)
-        return Profile(values, fit.log_posterior - drops, 2 * drops, label_of(fit.structure, element))
+        return Profile(values, fit.log_posterior - drops, 2 * drops, fit.structure.label(element))
 
     def _slicers(self, fit: Any) -> Iterator[Slicer]:
         request = self.request

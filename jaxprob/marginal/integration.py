@@ -208,7 +208,7 @@ class Integration:
             if looseness.max() > 100 and not all(map(self.problem.prior_reads, self.latents.leaves)):
                 culprits = self.latents.elements[looseness > looseness.max() / 100]
                 raise InputError(
-                    f"The integral over {name_some(self.problem.structure.labels[i] for i in culprits)} is infinite: "
+                    f"The integral over {name_some(self.problem.structure.label(i) for i in culprits)} is infinite: "
                     "neither the data nor a prior determines them. Drop a redundant column, or give them a prior."
                 )
         return True

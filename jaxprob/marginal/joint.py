@@ -12,8 +12,8 @@ from jax import Array
 
 from jaxprob.marginal.latents import Latents
 from jaxprob.objective import runtime
-from jaxprob.objective.feed import place
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.arguments import place, to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, map_tangents, pack, weigh
 from jaxprob.tracing.terms import evaluate_terms, find_terms
 from jaxprob.tracing.trace import Trace

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxprob.marginal.joint import Joint
 from jaxprob.marginal.pattern import Factor, Matrix, Pattern
-from jaxprob.objective.feed import place
+from jaxprob.objective.arguments import place
 
 EDGE = 25.0  # on a log or logit scale, the distance from the start that stands for a bound
 _LONGEST_CURVE = 4.0

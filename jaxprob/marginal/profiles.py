@@ -87,9 +87,7 @@ class _MarginalSlicer(Slicer):
         paths = [leaf.path for leaf in problem.structure.leaves]
         values = dict(zip(paths, layout.to_leaves(np, self.x, layout.held), strict=True))
         fixed = {**self.request.fixed, **{paths[i]: values[paths[i]] for i in integration.latents.leaves}}
-        other = Layout(
-            problem.structure, values, fixed | {problem.structure.labels[element]: value}, problem.identified
-        )
+        other = Layout(problem.structure, values, fixed | {problem.structure.label(element): value}, problem.identified)
         latents = copy.copy(integration.latents)
         latents.start = integration.z
         return Integration(problem.with_layout(other), latents, integration.points)

@@ -9,7 +9,7 @@ from jaxprob.errors import InputError
 from jaxprob.marginal.modes import Hessians, Mode
 from jaxprob.marginal.pattern import Matrix
 from jaxprob.marginal.survey import NONE, SEVERAL, decode, probes
-from jaxprob.objective.feed import place
+from jaxprob.objective.arguments import place
 
 MAX_NODES = 10_000  # for each block
 MAX_NODE_VALUES = 2**28  # over all blocks

@@ -10,7 +10,8 @@ from jax import Array
 from jaxprob.errors import InputError, name_some, renumber
 from jaxprob.logpdf.support import MARK_PREFIX, SUPPORTS
 from jaxprob.objective import runtime
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.arguments import to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs
 from jaxprob.tracing.graph import Slot
 

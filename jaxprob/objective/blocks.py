@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxprob.objective import runtime
-from jaxprob.objective.feed import Feed, place
+from jaxprob.objective.arguments import place, to_working
+from jaxprob.objective.feed import Feed
 from jaxprob.objective.predictor_hessian import predictor_kernel
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.objective.rows import Rows, sample_size
 from jaxprob.tracing.predictors import Cut, find_cut

@@ -16,8 +16,8 @@ from jaxprob.data.batched import Batched, count_members, member_of
 from jaxprob.data.checks import require_finite
 from jaxprob.data.table import Table
 from jaxprob.objective import runtime
+from jaxprob.objective.arguments import constants_of, to_working
 from jaxprob.objective.indexing import index_sources, require_indices_in_range
-from jaxprob.objective.problem import constants_of, to_working
 from jaxprob.parameters.structure import Structure
 from jaxprob.tracing.degree import polynomial_degree
 from jaxprob.tracing.trace import Trace, trace, working_dtype

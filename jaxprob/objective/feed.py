@@ -8,10 +8,8 @@ import jax
 import numpy as np
 
 from jaxprob.objective import runtime
-from jaxprob.objective.problem import to_working
+from jaxprob.objective.arguments import place, to_working
 from jaxprob.objective.rows import Rows
-
-_SMALL_ARRAY = 2**16  # bytes; passing a smaller NumPy array at each call is cheaper than placing it once
 
 
 class Feed:
@@ -72,11 +70,3 @@ def _cut_into_blocks(rows: int, block_rows: int, columns: Iterable[Any]) -> list
     if rows >= 16 * block_rows and isinstance(widest, np.ndarray) and rows % block_rows:
         first = next((row for row in range(16) if (widest.ctypes.data + row * widest.strides[0]) % 64 == 0), 0)
     return [range(*edges) for edges in pairwise([0, *range(first or block_rows, rows, block_rows), rows])]
-
-
-def place(inputs: Any, device: Any = None) -> Any:
-    """Put large arrays on the default device once, not at every call; or all of them on a given one."""
-    if device is not None:
-        return jax.device_put(inputs, device)
-    least = _SMALL_ARRAY if runtime.on_cpu() else 0
-    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) and a.nbytes > least else a, inputs)

@@ -12,7 +12,7 @@ from jax.lax import GatherScatterMode
 from jaxprob.data.table import Table
 from jaxprob.errors import InputError, name_some
 from jaxprob.objective import runtime
-from jaxprob.objective.problem import constants_of, to_working
+from jaxprob.objective.arguments import constants_of, to_working
 from jaxprob.tracing.graph import Graph, Node, Slot
 from jaxprob.tracing.trace import Trace
 

@@ -13,8 +13,8 @@ from jax import Array
 from jaxprob.data.sparse import SparseRows
 from jaxprob.errors import InputError
 from jaxprob.objective import runtime
-from jaxprob.objective.feed import place
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.arguments import place, to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.tracing.fingerprint import fingerprint_call
 from jaxprob.tracing.rows import ELEMENTWISE, DependentRows

@@ -15,10 +15,10 @@ from jax import Array
 
 from jaxprob.data.sparse import SparseRows
 from jaxprob.objective import runtime
+from jaxprob.objective.arguments import place, to_working
 from jaxprob.objective.blocks import Objective
-from jaxprob.objective.feed import Feed, place
+from jaxprob.objective.feed import Feed
 from jaxprob.objective.predictor_hessian import Chain
-from jaxprob.objective.problem import to_working
 from jaxprob.objective.program import Inputs, pack
 from jaxprob.objective.row_curvature import RowDerivatives, differentiate_rows
 

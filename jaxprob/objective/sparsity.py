@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxprob.objective.arguments import to_working
 from jaxprob.objective.blocks import Objective
-from jaxprob.objective.problem import to_working
 from jaxprob.objective.subset import subset_hessian
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.protocols import L1, tiny_for

@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxprob.data.sparse import SparseRows
 from jaxprob.objective import runtime
+from jaxprob.objective.arguments import to_working
 from jaxprob.objective.blocks import Objective
-from jaxprob.objective.problem import to_working
 from jaxprob.objective.program import Inputs, Program, pack, weigh
 from jaxprob.solvers.protocols import SubsetHessian
 from jaxprob.tracing.graph import Node

@@ -71,6 +71,13 @@ class Structure:
             labels += [f"{leaf.path}[{','.join(at)}]" if at else leaf.path for at in itertools.product(*axes)]
         return labels
 
+    def label(self, element: int) -> str:
+        """One of `labels`, without making the others."""
+        leaf = self.leaf_of(element)
+        at = np.unravel_index(element - leaf.elements.start, leaf.spec.shape)
+        parts = [axis[i] if axis else str(i) for axis, i in zip(leaf.spec.labels, at, strict=True)]
+        return f"{leaf.path}[{','.join(parts)}]" if parts else leaf.path
+
     def leaf_of(self, element: int) -> Leaf:
         return next(leaf for leaf in self.leaves if element < leaf.elements.stop)
 

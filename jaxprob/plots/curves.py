@@ -67,7 +67,7 @@ def path(fits: Any, names: Names = None, *, ax: Any = None) -> Any:
     x, lines = fits.values[order], np.where(fits.converged[:, None], fits.elements.values[:, at], np.nan)[order]
     sizes = np.nan_to_num(abs(lines), posinf=0).max(axis=0)
     named = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_NAMED])
-    labels = [shorten(fits.structure.labels[i]) for i in at[named]]
+    labels = [shorten(fits.structure.label(i)) for i in at[named]]
     entries = [
         (label, ax.plot(x, lines[:, j], color=colour, zorder=3, **_line_style(len(x)))[0])
         for label, j, colour in zip(labels, named, COLOURS, strict=False)

@@ -31,7 +31,7 @@ def estimates(fit: Any, names: Names = None, *, level: float = 0.95, method: str
     labelled, ax = np.linspace(0, len(at) - 1, count).round().astype(int), open_axes(ax, height=1.1 + 0.22 * count)
     _draw_rows(ax, values, ends, flags)
     remarks = [f" ({flag})" if flag and count == len(at) else "" for flag in flags[labelled]]
-    labels = [shorten(fit.structure.labels[i]) + remark for i, remark in zip(at[labelled], remarks, strict=True)]
+    labels = [shorten(fit.structure.label(i)) + remark for i, remark in zip(at[labelled], remarks, strict=True)]
     ax.set_yticks(labelled, labels, parse_math=False)
     name_axes(ax, xlabel=title)
     return ax
@@ -47,7 +47,7 @@ def _of_fit(fit: Any, names: Names, level: float, method: str | None) -> _Rows:
         raise InputError('A bootstrap has "percentile" and "bca" intervals. For "wald", plot its .original.')
     at = choose(fit.structure, names, maximised(single))
     if names is None and method == "profile":  # which takes refits, so only what is drawn gets one
-        names = [fit.structure.labels[i] for i in at]
+        names = [fit.structure.label(i) for i in at]
     ends = flatten(fit.confint(level, method, None if names is None else listed(names)))
     ends = ends.reshape(-1, 2)[at if names is None else slice(None)]
     kind = {"wald": "Wald", "bca": "BCa"}.get(method.lower(), method)

@@ -45,7 +45,7 @@ def sampling_distribution(
             entries["original" if is_bootstrap else "truth"] = line
         if len(values) < len(fits):
             add_remark(panel, f"{len(fits) - len(values):,} of {len(fits):,} failed or far off")
-        name_axes(panel, xlabel=shorten(fits.structure.labels[element]))
+        name_axes(panel, xlabel=shorten(fits.structure.label(element)))
         panel.set_yticks([])
     return _close(panels, entries, ax is None)
 
@@ -72,7 +72,7 @@ def traces(posterior: Any, names: Names = None, *, ax: Any = None) -> Any:
     for element, panel in panels:
         for (chain, line), colour in zip(enumerate(values[..., element]), itertools.cycle(COLOURS)):
             entries[f"chain {chain}"] = panel.plot(line, color=colour, linewidth=0.5, alpha=0.75)[0]
-        name_axes(panel, title=shorten(structure.labels[element]), xlabel="draw")
+        name_axes(panel, title=shorten(structure.label(element)), xlabel="draw")
         panel.margins(x=0)
     return _close(panels, entries if 1 < len(entries) <= len(COLOURS) else {}, ax is None)
 

@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import NormalDist
@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxprob import plots
-from jaxprob.data.entries import is_frame
-from jaxprob.errors import InputError, name_some, require_choice
+from jaxprob.data.entries import in_fitted_order
+from jaxprob.errors import InputError, require_choice
 from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.objective.evaluation import evaluate, linearise
@@ -190,7 +190,7 @@ class Fit(Summarised):
         reach, predict = normal_quantile(level), self._predictor
         with runtime.precision(self.elements.values.dtype):
             values, jacobians, is_linear = linearise(
-                predict, "predict", self.structure, self._leaves, self._in_fitted_order(data), self.coding
+                predict, "predict", self.structure, self._leaves, in_fitted_order(self.columns, data), self.coding
             )
             errors = jax.tree.map(self._propagate, jacobians)
             return jax.tree.map(lambda value, error: _band(value, reach * error, is_linear), values, errors)
@@ -205,19 +205,13 @@ class Fit(Summarised):
         """The model's `predict` function at the estimate, as NumPy."""
         with runtime.precision(self.elements.values.dtype):
             return evaluate(
-                self._predictor, "predict", self.structure, self._leaves, self._in_fitted_order(data), self.coding
+                self._predictor,
+                "predict",
+                self.structure,
+                self._leaves,
+                in_fitted_order(self.columns, data),
+                self.coding,
             )
-
-    def _in_fitted_order(self, data: Any) -> Any:
-        """Frames matched by their column names to those that were fitted."""
-        for name, fitted in self.columns.items():
-            frame: Any = data.get(name) if isinstance(data, Mapping) else None
-            if is_frame(frame):
-                given = {str(column): column for column in frame.columns}
-                if absent := [column for column in fitted if column not in given]:
-                    raise InputError(f"data[{name!r}] lacks the fitted column {name_some(map(repr, absent))}.")
-                data = {**data, name: frame[[given[column] for column in fitted]]}
-        return data
 
     def summary(self, level: float = 0.95) -> Summary:
         """A table to read: text that a notebook or a prompt shows without `print`."""

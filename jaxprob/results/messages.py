@@ -11,7 +11,7 @@ from jaxprob.solvers.protocols import Outcome
 
 def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: int, start_fault: str) -> str:
     def named(flag: int) -> str:
-        return name_some(structure.labels[i] for i in np.flatnonzero(elements.flags == flag))
+        return name_some(structure.label(i) for i in np.flatnonzero(elements.flags == flag).tolist())
 
     taken = f"{steps:,} step{'s' * (steps != 1)}"
     near = f", about {outcome.distance:.2g} standard errors from a maximum" if np.isfinite(outcome.distance) else ""

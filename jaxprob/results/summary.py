@@ -116,14 +116,6 @@ def tails(level: float) -> list[str]:
     return [f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%"]
 
 
-def label_of(structure: Structure, element: int) -> str:
-    """One of `structure.labels`, without making the others."""
-    leaf = structure.leaf_of(element)
-    at = np.unravel_index(element - leaf.elements.start, leaf.spec.shape)
-    parts = [axis[i] if axis else str(i) for axis, i in zip(leaf.spec.labels, at, strict=True)]
-    return f"{leaf.path}[{','.join(parts)}]" if parts else leaf.path
-
-
 def cut_short(items: Sequence[int], row: Callable[[int], list[str]], first: int, last: int = 0) -> list[list[str]]:
     """Rows for the first and the last items, and between them one that counts the rest."""
     if len(items) <= first + last + 1:
@@ -143,7 +135,7 @@ def element_rows(
     """Each element's label and `cells`, cut short if there are many. Integrated parameters get a few rows, last."""
 
     def row(element: int) -> list[str]:
-        return [label_of(structure, element), *cells(element)]
+        return [structure.label(element), *cells(element)]
 
     if not integrated:
         first = MOST_ROWS // 2 if structure.size > MOST_ROWS else MOST_ROWS

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxprob.objective import runtime
-from jaxprob.objective.feed import place
-from jaxprob.objective.problem import Problem, to_working
+from jaxprob.objective.arguments import place, to_working
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, map_tangents, pack
 from jaxprob.sampling.coordinates import Anchors, Coordinates
 from jaxprob.sampling.frames import Frame

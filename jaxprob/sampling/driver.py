@@ -16,7 +16,6 @@ from jaxprob.model import Model
 from jaxprob.objective import runtime
 from jaxprob.parameters.structure import Structure
 from jaxprob.results.posterior import Mixing, Posterior
-from jaxprob.results.summary import label_of
 from jaxprob.sampling.density import Density
 from jaxprob.sampling.diagnostics import measure_mixing
 from jaxprob.sampling.methods import METHODS, Options
@@ -147,7 +146,7 @@ def _with_priors(model: Model, priors: Any) -> Model:
 def _describe_mixing(structure: Structure, mixing: Mixing, held: np.ndarray, chains: int) -> list[str]:
     def worst_first(badness: np.ndarray, limit: float) -> str:
         at = np.flatnonzero(badness > limit)
-        names = [label_of(structure, i) if n < 4 else "" for n, i in enumerate(at[np.argsort(-badness[at])])]
+        names = [structure.label(i) if n < 4 else "" for n, i in enumerate(at[np.argsort(-badness[at])])]
         return name_some(names, 4)
 
     # An element that is free but never moved, or overflowed, has no R-hat.

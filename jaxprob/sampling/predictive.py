@@ -10,16 +10,17 @@ import jax
 import numpy as np
 
 from jaxprob.data.batched import Batched, batched, count_members
+from jaxprob.data.entries import in_fitted_order
 from jaxprob.errors import InputError
 from jaxprob.fitting.request import Request
 from jaxprob.inference.simulation import simulate
 from jaxprob.model import Model
 from jaxprob.objective import runtime
+from jaxprob.objective.arguments import constants_of
 from jaxprob.objective.evaluation import evaluate
-from jaxprob.objective.problem import Problem, constants_of
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import weigh
 from jaxprob.parameters.structure import Structure
-from jaxprob.results.fit import Fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ class Predictive:
         classes = model.classes and dataclasses.replace(model.classes, values=np.asarray(self.classes).tolist())
         coding = None if data is None else self.coding
         model = dataclasses.replace(model, params=self.declared, hyper=hyper, classes=classes, formulas=coding)
-        return model, self.data if data is None else Fit._in_fitted_order(self, data)  # type: ignore[arg-type]
+        return model, self.data if data is None else in_fitted_order(self.columns, data)
 
     def _evaluate(
         self, function: Callable[..., Any], what: str, values: np.ndarray, data: Any, coding: Any = None
