@@ -256,3 +256,23 @@ def test_tracers_are_refused():
     ):
         with pytest.raises(jp.InputError, match="tracer"):
             jax.jit(call)(jnp.ones(2))
+
+
+def test_what_would_not_fit_in_memory_is_refused(monkeypatch):
+    model, data = jp.models.linear_regression(), {"X": np.arange(900.0), "y": np.cos(np.arange(900.0))}
+    fit = jp.mle_estimate(model, data)
+    monkeypatch.setattr("jaxprob.data.memory.memory_bytes", lambda: 1e4)
+    for call in (
+        lambda: jp.simulate(model, fit.params, data, 100),
+        lambda: fit.predict_interval(data),
+        lambda: jp.sample(model, data),
+        lambda: jp.mle_estimate(jp.models.linear_regression("y ~ X"), data),
+    ):
+        with pytest.raises(jp.InputError, match="the limit is half of the machine's"):
+            call()
+
+
+def test_a_missing_integer_in_a_long_column():
+    y = np.ma.MaskedArray(np.ones(2**20 + 5, int), np.arange(2**20 + 5) == 2**20)
+    with pytest.raises(jp.InputError, match=r"missing \(NaN\) in row 1048576"):
+        jp.mle_estimate(jp.models.poisson_regression(), {"X": np.zeros(len(y)), "y": y})

@@ -138,8 +138,8 @@ def test_bad_files_and_limits(tmp_path, monkeypatch):
         jp.mle_estimate(PLAIN, tmp_path / "nothing.parquet")
     with pytest.raises(jp.InputError, match="no full-batch steps"):
         jp.mle_estimate(PLAIN, write(tmp_path, TABLE), solver=solvers.GD())
-    monkeypatch.setattr("jaxprob.data.parquet.memory_bytes", lambda: 1e4)
-    with pytest.raises(jp.InputError, match="needs the Parquet data in memory"):
+    monkeypatch.setattr("jaxprob.data.memory.memory_bytes", lambda: 1e4)
+    with pytest.raises(jp.InputError, match="which this call needs in memory"):
         jp.bootstrap(PLAIN, tmp_path)
     (tmp_path / "2.parquet").write_bytes((tmp_path / "2.parquet").read_bytes()[:-9])
     with pytest.raises(jp.InputError, match="cannot be read as Parquet"):

@@ -5,6 +5,8 @@ import functools
 import os
 from pathlib import Path
 
+from jaxprob.errors import InputError
+
 
 @functools.cache
 def memory_bytes() -> float:
@@ -13,3 +15,12 @@ def memory_bytes() -> float:
     with contextlib.suppress(OSError, ValueError):
         sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return float(min(sizes))
+
+
+def require_room(numbers: float, what: str, advice: str) -> None:
+    """Refuse to make this many floats if they would take over half of the memory."""
+    if 8 * numbers > memory_bytes() / 2:
+        raise InputError(
+            f"{what} would take {8 * numbers / 2**30:,.1f} GiB, and the limit is half of the machine's "
+            f"{memory_bytes() / 2**30:,.1f}. {advice}"
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxprob.data.entries import Lazy
-from jaxprob.data.memory import memory_bytes
+from jaxprob.data.memory import require_room
 from jaxprob.errors import InputError, suggest
 from jaxprob.extras import require
 
@@ -89,7 +89,7 @@ class _Absent(InputError, KeyError):
 
 class Files:
     def __init__(self, source: Any) -> None:
-        self._loaded: dict[Stored, int] = {}
+        self._loaded: set[Stored] = set()
         datasets = require("pyarrow.dataset")
         with _reading(source):
             if not hasattr(source, "get_fragments"):
@@ -101,14 +101,10 @@ class Files:
             self.rows = sum(fragment.metadata.num_rows for fragment in self.fragments)
 
     def require_room(self, entry: Stored) -> None:
-        self._loaded[entry] = 8 * prod(entry.shape)
-        if (needed := sum(self._loaded.values())) > memory_bytes() / 2:
-            self._loaded.clear()
-            raise InputError(
-                f"This call needs the Parquet data in memory, at least {needed / 2**30:.1f} GiB, and the limit is "
-                f"half of the machine's {memory_bytes() / 2**30:.1f}. Only one fit, its profiles and a path are "
-                f"streamed: give this call fewer files."
-            )
+        numbers = sum(prod(one.shape) for one in {*self._loaded, entry})
+        advice = "Only one fit, its profiles and a path are streamed: give this call fewer files."
+        require_room(numbers, "The Parquet data, which this call needs in memory,", advice)
+        self._loaded.add(entry)
 
     def read(self, names: Sequence[str], rows: int) -> Iterator[tuple[int, Any]]:
         """The number of the first row, and a table of at most this many."""

@@ -53,7 +53,7 @@ def fit_problem(
     loss = plan_objective(problem)
     if problem.journal is not None:
         _claim_journal(loss, box, start, request)
-    with runtime.single_threaded_blas() if loss.is_blocked else contextlib.nullcontext():
+    with runtime.single_threaded_blas() if loss.has_threads else contextlib.nullcontext():
         strategy, fault = Strategy(loss, box, request, report), ""
         is_finite = functools.partial(is_finite_at, loss, box)
         first = strategy.run(start) if left is None else resume(request.solver, loss, box, start, left)

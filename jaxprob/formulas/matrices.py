@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxprob.data.memory import require_room
 from jaxprob.errors import InputError
 from jaxprob.formulas.syntax import label
 from jaxprob.formulas.variables import Codes, Numbers, Variable
@@ -69,6 +70,7 @@ def is_mostly_zeros(products: Sequence[Product]) -> bool:
 
 def fill_dense(products: Sequence[Product], rows: int) -> np.ndarray:
     ends = np.cumsum([0, *map(_width, products)])
+    require_room(rows * ends[-1], f"A design matrix of {rows:,} x {ends[-1]:,}", "Fit it from Parquet, which streams.")
     tables = [[(b.matrix if b.codes is None else b.matrix.toarray(), b.codes) for b in p] for p in products]
     matrix, step = np.empty((rows, ends[-1])), max(256, _BLOCK_ELEMENTS // max(ends[-1], 1))
     for part in (slice(start, start + step) for start in range(0, rows, step)):

@@ -16,6 +16,7 @@ from jaxprob.objective.predictor_hessian import predictor_kernel
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, Program, pack
 from jaxprob.objective.rows import Rows, sample_size
+from jaxprob.solvers.dispatch import MAX_DENSE
 from jaxprob.tracing.predictors import Cut, find_cut
 from jaxprob.tracing.rows import Axes
 from jaxprob.tracing.trace import Trace
@@ -62,6 +63,11 @@ class Objective:
     def hessian_cost(self) -> float:
         """About how many gradients a Hessian costs; 1 where the overhead of a call is most of either."""
         return 1 + self._extra_cost / (_READING_COST if self._feeds is None else 1)
+
+    @property
+    def has_threads(self) -> bool:
+        """Whether a pass keeps the cores busy, so that idle BLAS threads would be in its way."""
+        return self.is_blocked or self.size > MAX_DENSE
 
     @property
     def _extra_cost(self) -> float:

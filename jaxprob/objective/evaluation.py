@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxprob.data.batched import Batched, count_members, member_of
 from jaxprob.data.checks import require_finite
+from jaxprob.data.memory import require_room
 from jaxprob.data.table import Table
 from jaxprob.objective import runtime
 from jaxprob.objective.arguments import constants_of, to_working
@@ -49,6 +50,9 @@ def linearise(
         data,
         coding,
     )
+
+    size = sum(prod(traced.graph.shape(slot)) for slot in traced.graph.outputs) * (count or 1)
+    require_room(3 * size * structure.size, f"The derivatives of {size:,} values of {what}", "Ask for fewer at a time.")
 
     def both(leaves: list[Array], entries: list[Array], constants: tuple[Any, ...]) -> list[Array]:
         def call(point: list[Array]) -> list[Array]:
@@ -119,6 +123,8 @@ def _run(
         given = arguments(np.zeros(1, int))
         return [np.array(result) for result in runtime.compiled(key, function, *given)(*given)]
 
+    numbers = count * sum(prod(traced.graph.shape(slot)) for slot in traced.graph.outputs)
+    require_room(numbers, f"The results for {count:,} members", "Take the members in parts.")
     graph, axes = (
         traced.graph,
         [[0 if isinstance(value, Batched) else None for value in part] for part in (leaves, entries)],

@@ -39,8 +39,7 @@ def match_moments(
             total += block.T @ block
         return total
 
-    with runtime.single_threaded_blas():
-        moments = np.add.reduce(runtime.in_parallel(accumulate, range(0, rows, step), np.dtype(float)))
+    moments = np.add.reduce(runtime.in_parallel(accumulate, range(0, rows, step), np.dtype(float)))
     if not np.isfinite(moments).all():
         return None
     mass = moments[-1, -1]

@@ -95,7 +95,8 @@ def _from_moments(problem: Problem, width: int) -> Objective | None:
         resized, axes = problem.resize(2 * width, as_floats=True)
     except DependentRows:
         return None
-    matched = match_moments(columns, problem.weights)
+    with runtime.single_threaded_blas():
+        matched = match_moments(columns, problem.weights)
     if matched is None:
         return None
     problem.unscanned = [name for name in problem.unscanned if name not in columns]  # their moments are finite

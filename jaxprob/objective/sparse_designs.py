@@ -95,6 +95,10 @@ class SparseObjective(Objective):
         )
 
     @property
+    def has_threads(self) -> bool:
+        return True
+
+    @property
     def _extra_cost(self) -> float:
         per_row = sum(values.size / len(values) for values in self.columns.values())
         stored = per_row * self.rows

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprob.data.memory import require_room
 from jaxprob.errors import FitWarning, InputError, name_some, suggest
 from jaxprob.fitting.batch import is_batch
 from jaxprob.fitting.request import Request
@@ -91,6 +92,7 @@ def sample(
         check_indices(problem)
         if not problem.layout.dimension:
             raise InputError("Every parameter is held, so there is nothing to sample.")
+        require_room(2 * chains * draws * problem.structure.size, "The draws", "Ask for fewer draws or chains.")
         density = Density(problem)
         with runtime.single_threaded_blas():
             drawn = METHODS[method](density, options, np.random.default_rng(seed))

@@ -9,9 +9,8 @@ from jaxprob.errors import InputError
 from jaxprob.solvers import matrix_free
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import descend, settings_for
-from jaxprob.solvers.first_order import batch_size_for, run_first_order, steps_for
-from jaxprob.solvers.options import GD, LBFGS, SGD, Newton, Optax, Solver
-from jaxprob.solvers.protocols import L1, Log, Loss, Minibatches, Outcome, Resume
+from jaxprob.solvers.options import LBFGS, Newton, Solver
+from jaxprob.solvers.protocols import L1, Log, Loss, Minibatches, Outcome, Resume, Task
 from jaxprob.solvers.search import search, settle
 from jaxprob.solvers.sparse import off_zero, search_sparse
 from jaxprob.solvers.state import Exit
@@ -82,19 +81,7 @@ def solve(
     value, gradient = loss.gradient(start if l1 is None else off_zero(l1, start))
     if not np.isfinite(value + gradient[~box.held].sum()):
         return Result(Outcome(start, value, "non_finite", np.nan), log, name)
-    x: np.ndarray | None
-    if isinstance(solver, LBFGS):
-        # On a log scale a bound is infinitely far, and the last stretch is quicker in straight lines.
-        near = solver.tol and max(solver.tol, 1e-3 if box.bounded.any() else 0)
-        x = matrix_free.run_lbfgs(loss, box, start, near, solver.memory, log)
-    elif isinstance(solver, GD | SGD | Optax):
-        batches = minibatches(batch_size_for(solver, rows))
-        log.max_steps = steps_for(solver, batches)
-        x = run_first_order(solver, loss, batches, box, start, seed, log, l1)
-    else:
-        raise InputError(
-            f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(), not {solver!r:.80}."
-        )
+    x = solver.advance(Task(loss, box, start, log, l1, rows, minibatches, seed))
     outcome = Outcome(start, value, "non_finite", np.nan, cause="diverged")
     if x is not None:
         finished = _finish(loss, box, start, x, tol, log) if l1 is None else search_sparse(loss, box, l1, x, tol, log)

@@ -12,7 +12,7 @@ from jaxprob.solvers.backend import HOST
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.descent import settings_for
 from jaxprob.solvers.options import GD, SGD, Optax, StepSize
-from jaxprob.solvers.protocols import L1, Log, Loss, Minibatches
+from jaxprob.solvers.protocols import L1, Log, Loss, Minibatches, Task
 from jaxprob.solvers.sparse import face, off_zero
 from jaxprob.solvers.updates import Anchor, Loop, anchored_step, optax_rule, plain_step, proximal_step
 
@@ -23,7 +23,7 @@ _MARGIN = 0.7  # of the tolerance, since a sample's Hessian may understate the d
 Draw = Callable[[int, int], np.ndarray] | None
 
 
-def batch_size_for(solver: GD | SGD | Optax, rows: int) -> int | None:
+def _batch_size_for(solver: GD | SGD | Optax, rows: int) -> int | None:
     if isinstance(solver, GD):
         return None
     if isinstance(solver, SGD) and solver.batch_size is None:
@@ -31,7 +31,7 @@ def batch_size_for(solver: GD | SGD | Optax, rows: int) -> int | None:
     return solver.batch_size
 
 
-def steps_for(solver: GD | SGD | Optax, batches: Minibatches) -> int:
+def _steps_for(solver: GD | SGD | Optax, batches: Minibatches) -> int:
     if solver.max_steps is not None:
         return solver.max_steps
     if isinstance(solver, SGD) and solver.indices is not None:
@@ -39,17 +39,10 @@ def steps_for(solver: GD | SGD | Optax, batches: Minibatches) -> int:
     return max(100 * batches.rows // (batches.batch_size or batches.rows), 100_000)
 
 
-def run_first_order(
-    solver: GD | SGD | Optax,
-    loss: Loss,
-    batches: Minibatches,
-    box: Box,
-    start: np.ndarray,
-    seed: int,
-    log: Log,
-    l1: L1 | None,
-) -> np.ndarray | None:
-    """The point at which the solver stops, or None if its iterates stop being finite."""
+def run_first_order(solver: GD | SGD | Optax, task: Task) -> np.ndarray | None:
+    loss, box, start, log, l1, rows, minibatches, seed = task
+    batches = minibatches(_batch_size_for(solver, rows))
+    log.max_steps = _steps_for(solver, batches)
     draw = _row_source(solver, batches, seed)
     average = isinstance(solver, SGD) and solver.average
     if not isinstance(solver, Optax) and solver.step_size is None and l1 is None:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxprob.errors import InputError, require_count
+from jaxprob.solvers.matrix_free import run_lbfgs
+from jaxprob.solvers.protocols import Task
 
 StepSize = float | Callable[[Any], Any] | None
 
@@ -32,6 +34,10 @@ class Solver:
         if self.max_steps is not None:
             require_count("max_steps", self.max_steps, least=0)
 
+    def advance(self, task: Task) -> np.ndarray | None:
+        """The point at which this solver stops, which is then checked; None if its iterates stop being finite."""
+        raise InputError(f"solver must be one of jp.solvers.Newton(), LBFGS(), GD(), SGD() and Optax(), not {self!r}.")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Newton(Solver):
@@ -50,9 +56,21 @@ class LBFGS(Solver):
         super().__post_init__()
         require_count("memory", self.memory)
 
+    def advance(self, task: Task) -> np.ndarray:
+        # On a log scale a bound is infinitely far, and the last stretch is quicker in straight lines.
+        near = self.tol and max(self.tol, 1e-3 if task.box.bounded.any() else 0)
+        return run_lbfgs(task.loss, task.box, task.start, near, self.memory, task.log)
+
+
+class _FirstOrder(Solver):
+    def advance(self, task: Task) -> np.ndarray | None:
+        from jaxprob.solvers.first_order import run_first_order  # which tells these classes apart
+
+        return run_first_order(cast(Any, self), task)
+
 
 @dataclass(frozen=True, eq=False)
-class GD(Solver):
+class GD(_FirstOrder):
     """Gradient descent: w <- w - step_size * gradient of the mean loss.
 
     `step_size` is a number or an optax schedule. None rescales the parameters and picks the step itself.
@@ -69,7 +87,7 @@ class GD(Solver):
 
 
 @dataclass(frozen=True, eq=False)
-class SGD(Solver):
+class SGD(_FirstOrder):
     """Stochastic gradient descent on the mean loss, with rows drawn uniformly with replacement.
 
     Attributes:
@@ -110,7 +128,7 @@ class SGD(Solver):
 
 
 @dataclass(frozen=True, eq=False)
-class Optax(Solver):
+class Optax(_FirstOrder):
     """Any optax optimizer, on the mean loss. `batch_size=None` uses every row at each step.
 
     The optimizer sees the dict of estimated parameters, with bounded ones on a log or logit scale.

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxprob.solvers.box import Box
+
 
 class Loss(Protocol):
     """A function to minimise. A rise of 0.5 is one standard error."""
@@ -87,6 +89,19 @@ class Log:
         if self.keep_iterates and x is not None:
             self.iterates.append(np.atleast_2d(x))
         self.report(self.steps, self.values[-1][-1])
+
+
+class Task(NamedTuple):
+    """What a solver is given."""
+
+    loss: Loss
+    box: Box
+    start: np.ndarray
+    log: Log
+    l1: L1 | None
+    rows: int  # in the data
+    minibatches: Callable[[int | None], Minibatches]  # of a given size
+    seed: int
 
 
 class Resume(NamedTuple):
