@@ -27,8 +27,7 @@ if _TYPE_CHECKING:
     from jaxprob.marginal.driver import empirical_bayes
     from jaxprob.results.posterior import Posterior
     from jaxprob.sampling.driver import sample
-
-__version__ = "0.1.0"
+from jaxprob.version import __version__ as __version__
 
 __all__ = [
     "BatchFit",

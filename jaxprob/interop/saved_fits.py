@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-import jaxprob
 from jaxprob.errors import InputError
 from jaxprob.files import read_bytes, write_atomically
 from jaxprob.interop.records import Kind, Reader, Unsaveable, Writer, fields_of, is_plain
@@ -24,6 +23,7 @@ from jaxprob.results.batch import BatchFit, PathFit
 from jaxprob.results.bootstrap import BootstrapFit
 from jaxprob.results.elements import Elements
 from jaxprob.results.fit import Fit
+from jaxprob.version import __version__
 
 FORMAT, VERSION = "jaxprob fit", 1
 _INDEX, _ARRAYS = "fit.json", "arrays.bin"
@@ -41,7 +41,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     index = {
         "format": FORMAT,
         "version": VERSION,
-        "jaxprob": jaxprob.__version__,
+        "jaxprob": __version__,
         "has_formulas": fit.coding is not None,
     }
     stream = io.BytesIO()
@@ -73,7 +73,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Any:
         raise
     except _DAMAGE as error:
         raise InputError(
-            f"{path} is damaged, or holds something that jaxprob {jaxprob.__version__} does not know "
+            f"{path} is damaged, or holds something that jaxprob {__version__} does not know "
             f"({type(error).__name__}: {error}). It says that jaxprob {index.get('jaxprob')} wrote it."
         ) from None
     for one in fits:  # members and starts too
