@@ -161,7 +161,8 @@ class Regressor(RegressorMixin, _Estimator):
 
     Attributes:
         fit_: the `Fit`, with standard errors and the summary.
-        coef_, intercept_: `w` and `b`, if the model has a `w`.
+        coef_: `w`, if the model has one.
+        intercept_: `b`, if the model has a `w`.
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -173,6 +174,7 @@ class Regressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """The model's `predict` function at the estimate."""
         return self._predict(X)
 
     @property
@@ -197,7 +199,8 @@ class Classifier(ClassifierMixin, _Estimator):
     Attributes:
         classes_: the labels, sorted.
         fit_: the `Fit`, with standard errors and the summary.
-        coef_, intercept_: `w` and `b`, if the model has a `w`, with a row for each class or one for the second of two.
+        coef_: `w`, if the model has one, with a row for each class or one for the second of two.
+        intercept_: `b`, for each of those rows.
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

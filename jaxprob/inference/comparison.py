@@ -15,7 +15,13 @@ _SLACK = 1e-6  # by which rounding may put the restricted fit above the full one
 
 
 class LikelihoodRatio(NamedTuple):
-    """Numbers, or arrays for batches. A pair in which either fit failed has NaN."""
+    """Numbers, or arrays for batches. A pair in which either fit failed has NaN.
+
+    Attributes:
+        statistic: twice the gain in log-likelihood.
+        df: how many more parameters the full fit has.
+        pvalue: the chi-square's upper tail at `statistic`.
+    """
 
     statistic: Any
     df: Any
@@ -79,7 +85,7 @@ def lr_test(restricted: Fit, full: Fit) -> LikelihoodRatio:
 
 
 class Comparison(NamedTuple):
-    """Fits in order of their AIC. Each field has one item per fit."""
+    """Fits in order of their AIC. `names`, `n_params`, `log_likelihood`, `aic` and `bic` have one item per fit."""
 
     names: list[str]
     n_params: np.ndarray

@@ -28,15 +28,17 @@ from jaxprob.results.summary import Summarised, Summary, number
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation(Summarised):
-    """Attributes:
-    values: of the hyperparameter.
-    mean: for each, the held-out log-likelihood per row. NaN where some fold's fit did not converge.
-    stderr: of that mean, from its spread over the folds.
-    best: the value with the highest mean.
-    one_se: the most regularised value whose mean is within one standard error of the highest.
-    fit: the MAP on all rows at `best`.
-    scores: the mean of each fold, as (folds, values).
-    folds: each row's fold; -1 for a row that was left out.
+    """How well each value of a hyperparameter predicts held-out rows.
+
+    Attributes:
+        values: of the hyperparameter.
+        mean: for each, the held-out log-likelihood per row. NaN where some fold's fit did not converge.
+        stderr: of that mean, from its spread over the folds.
+        best: the value with the highest mean.
+        one_se: the most regularised value whose mean is within one standard error of the highest.
+        fit: the MAP on all rows at `best`.
+        scores: the mean of each fold, as (folds, values).
+        folds: each row's fold; -1 for a row that was left out.
     """
 
     over: str
@@ -50,6 +52,7 @@ class CrossValidation(Summarised):
     folds: np.ndarray
 
     def summary(self) -> Summary:
+        """The `best` and `one_se` values, with their scores."""
         rows = [["", self.over, "held-out log-likelihood per row", "std. error", ""]]
         for name, value in (("best", self.best), ("one_se", self.one_se)):
             i = np.argmax(self.values == value)

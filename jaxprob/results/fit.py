@@ -74,6 +74,7 @@ class Fit(Summarised):
 
     @cached_property
     def params(self) -> dict[str, Any]:
+        """The estimates by name, in declared order. Held values are included."""
         return self.structure.unflatten(self.elements.values.copy())
 
     @cached_property
@@ -107,10 +108,12 @@ class Fit(Summarised):
 
     @property
     def aic(self) -> Any:
+        """2 `n_params` - 2 `log_likelihood`; after `empirical_bayes`, with the marginal likelihood."""
         return 2 * self.n_params - 2 * self._maximum
 
     @property
     def bic(self) -> Any:
+        """As `aic`, with log(`n_obs`) for each parameter in place of 2."""
         return np.log(np.where(self.n_obs, self.n_obs, np.nan)) * self.n_params - 2 * self._maximum
 
     def confint(

@@ -64,10 +64,12 @@ class Posterior(Summarised):
 
     @property
     def mean(self) -> dict[str, Any]:
+        """The mean of the draws, over all chains."""
         return self.structure.unflatten(self._moments[0].astype(self.dtype))
 
     @property
     def sd(self) -> dict[str, Any]:
+        """The standard deviation of the draws, over all chains."""
         return self.structure.unflatten(self._moments[1].astype(self.dtype))
 
     @property
