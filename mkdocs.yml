@@ -32,7 +32,6 @@ plugins:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
             filters: ["!^_"]
-            inherited_members: false
             separate_signature: true
             show_labels: false
             show_bases: false
@@ -41,7 +40,7 @@ plugins:
             merge_init_into_class: true
 
 nav:
-  - index.md
+  - Home: index.md
   - getting-started.md
   - notebooks.md
   - coming-from.md
@@ -57,6 +56,7 @@ nav:
       - hierarchies.md
       - sampling.md
       - batches.md
+      - large-data.md
       - experiments.md
       - plots.md
       - files.md
@@ -72,5 +72,6 @@ nav:
       - reference/plots.md
       - reference/sklearn.md
   - The project:
+      - limits.md
       - benchmarks.md
       - architecture.md
