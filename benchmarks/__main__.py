@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 
-from benchmarks import batches, costs, formulas, hierarchies, large_data, paths, sampling, single_fits
+from benchmarks import batches, costs, features, formulas, hierarchies, large_data, paths, sampling, single_fits
 from benchmarks.harness import measure
 
-MODULES = single_fits, paths, batches, hierarchies, sampling, large_data, formulas, costs
+MODULES = single_fits, paths, batches, hierarchies, sampling, large_data, formulas, costs, features
 USUAL = {row: workload for module in MODULES for row, workload in module.WORKLOADS.items()}
 WORKLOADS = USUAL | batches.GPU_WORKLOADS | large_data.DISK_WORKLOADS
 
