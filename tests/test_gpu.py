@@ -6,6 +6,8 @@ import numpy as np
 import optax
 import pytest
 from common import close, flat, logistic, logistic_data, newton_logistic
+from mixed import intercepts
+from scipy import sparse
 
 import jaxprob as jp
 from jaxprob import models, priors
@@ -17,6 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu"
 
 SMALL = logistic_data(300, 5)
 COUNTS = models.negative_binomial_regression(), {"w": np.full(5, 0.2), "b": 1, "size": 9}, {"X": SMALL["X"]}
+SITES = (np.arange(300) % 10) // 2 * 2 + SMALL["y"].astype(int) * (np.arange(300) % 3 == 0)
 SPARSE = models.logistic_regression(prior=priors.Laplace(0.1))
 
 
@@ -48,6 +51,8 @@ FEATURES = {
     ),
     "groups": lambda: numbers(jp.mle_estimate(logistic(5), SMALL, by=np.arange(300) // 170)),
     "bootstrap": lambda: flat(jp.bootstrap(logistic(5), SMALL, 200).confint(method="bca")),
+    "empirical bayes": lambda: numbers(jp.empirical_bayes(intercepts("g", family="binomial"), SMALL | {"g": SITES})),
+    "sparse": lambda: numbers(jp.mle_estimate(logistic(5), SMALL | {"X": sparse.csr_array(SMALL["X"].clip(0))})),
     "path": lambda: flat(jp.path(SPARSE, SMALL, "scale").params),
 }
 
@@ -120,3 +125,17 @@ def test_float32_products_have_full_precision():
     data = logistic_data(100_000, 32)
     wide, narrow = (jp.mle_estimate(logistic(32), data, dtype=dtype) for dtype in ("float64", "float32"))
     close((flat(narrow.params) - flat(wide.params)) / flat(wide.stderr), 0, 1e-3)  # TF32 would give about 0.1
+
+
+def test_data_larger_than_the_device_and_a_mesh(monkeypatch):
+    monkeypatch.setitem(plan.BLOCK_ELEMENTS, "accelerator", 2**18)
+    data = logistic_data(100_000, 5, raw=True)
+    expected = np.concatenate(newton_logistic(data))
+    close(numbers(jp.mle_estimate(logistic(5), data, mesh=jax.sharding.Mesh(jax.devices(), "rows"))), expected)
+    monkeypatch.setattr("jaxprob.objective.runtime.room_on", lambda device: 0)
+    close(numbers(jp.mle_estimate(logistic(5), data)), expected)
+
+
+def test_sampling():
+    draws = jp.sample(models.bernoulli(priors.Beta(2, 2)), {"y": [1, 1, 1, 0]}, chains=2).draws["p"]
+    close([draws.mean(), draws.std()], [5 / 8, (15 / 576) ** 0.5], 0.015)
