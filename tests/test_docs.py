@@ -12,6 +12,11 @@ PAGES = [
     "README.md",
     *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()),
 ]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("jaxprob/**/*.py"))
+    if ">>> " in path.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -22,7 +27,7 @@ def test_pages(page, tmp_path, monkeypatch):
     exec("\n".join(blocks), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("module", ["model", "inference.argmax", "inference.simulation", "marginal.driver"])
+@pytest.mark.parametrize("module", MODULES)
 def test_docstrings(module):
-    result = doctest.testmod(importlib.import_module(f"jaxprob.{module}"))
+    result = doctest.testmod(importlib.import_module(module))
     assert result.attempted > result.failed == 0
