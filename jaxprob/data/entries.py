@@ -68,7 +68,7 @@ def loaded(value: Any) -> Any:
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "dtypes")
+    return hasattr(type(value), "dtypes") and hasattr(value, "columns")  # asking the frame would build its dtypes
 
 
 def is_series(value: Any) -> bool:

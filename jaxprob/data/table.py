@@ -14,6 +14,8 @@ from jaxprob.errors import InputError, suggest
 if TYPE_CHECKING:
     from jaxprob.formulas.binding import Binding
 
+_SETTINGS = int, str, type(None)
+
 
 class Table(Mapping[str, Any]):
     """Entries by name, with class labels coded and dropped rows left out. A `params` function is given one."""
@@ -36,6 +38,7 @@ class Table(Mapping[str, Any]):
         self._names = self.given  # the user's entries, and then those that formulas build
         self.formulas: Binding | None = None
         self.source, self.coding, self.traced = data, coding, traced
+        self._is_mapping = isinstance(data, Mapping)
         self.rows: np.ndarray | None = None  # the numbers of the rows that are kept, if not all are
         self.source_length = 0
         self._whole: dict[str, Entry] = {}
@@ -82,7 +85,7 @@ class Table(Mapping[str, Any]):
         """The names of an entry's columns, if it is a frame or a formula's design matrix."""
         if self.formulas is not None and name in self.built:
             return self.formulas.learnt(name).column_names(name)
-        value: Any = self.source[name] if isinstance(self.source, Mapping) else None
+        value: Any = self.source[name] if self._is_mapping else None
         columns = value.columns if is_frame(value) else value.labels if isinstance(value, Lazy) else None
         return None if columns is None else [str(column) for column in columns]
 
@@ -97,11 +100,16 @@ class Table(Mapping[str, Any]):
 
     def _from_mapping(self, names: Iterable[str]) -> list[str]:
         """Those that the user gave as they are, in a mapping."""
-        return [name for name in names if isinstance(self.source, Mapping) and name in self and name not in self.built]
+        return [name for name in names if self._is_mapping and name in self and name not in self.built]
 
     def is_setting(self, name: str) -> bool:
         """Whether an entry is a Python value, such as a number of groups, that functions see as it is."""
-        return bool(self._from_mapping([name])) and isinstance(self.source[name], int | str | None)
+        return (
+            self._is_mapping
+            and name in self.given
+            and isinstance(self.source[name], _SETTINGS)
+            and name not in self.built
+        )
 
     def is_ready(self, name: str) -> bool:
         """Whether an entry is a numeric array that can be offered to a function at no cost."""
@@ -159,9 +167,7 @@ class Table(Mapping[str, Any]):
     def require_aligned(self, names: Iterable[str]) -> None:
         """Rows are paired by position, which pandas objects with the same index in another order would not expect."""
         names = [*self._from_mapping(names), *(self.formulas.plan.columns() if self.formulas else ())]
-        sources: dict[str, Any] = (
-            {name: self.source.get(name) for name in names} if isinstance(self.source, Mapping) else {}
-        )
+        sources: dict[str, Any] = {name: self.source.get(name) for name in names} if self._is_mapping else {}
         indexes = [(name, value.index) for name, value in sources.items() if hasattr(value, "iloc")]
         for name, index in indexes[1:]:
             first, other = indexes[0]

@@ -208,8 +208,12 @@ class Objective:
     def shared_inputs(self, device: Any, has_prior: bool) -> Inputs:
         """All but the rows. One block of each pass has the prior."""
         if (device, has_prior) not in self._placed:
-            scalars = to_working(np.array([has_prior, max(self.problem.n_obs, 1)], float))
-            self._placed[device, has_prior] = place(self._common._replace(scalars=scalars), device)
+            common = (
+                self._common
+                if has_prior
+                else self._common._replace(scalars=self._common.scalars * np.arange(2, dtype="f4"))
+            )
+            self._placed[device, has_prior] = common if device is None else place(common, device)
         return self._placed[device, has_prior]
 
     def block(self, feed: Feed, span: range, has_prior: bool = False) -> Inputs:
@@ -233,24 +237,28 @@ class Objective:
         """Value, gradient and whatever rows of curvature the kernel returns, summed over the blocks."""
         problem = self.problem
 
-        def own_total() -> np.ndarray:
-            lines = len(directions[0]) if directions else {"predictors": self.size, "diagonal": 1}.get(kind, 0)
-            total, has_prior = np.zeros(2 + self.size * (1 + lines)), problem.parts is None or problem.parts.is_first
-            for feed in self.feeds():
-                total, has_prior = total + self._add_up(feed, has_prior, kind, x, *directions), False
-            return total
-
         if problem.journal is None:
-            total = own_total()
+            total = self._own_total(kind, x, *directions)
         else:
             question = kind, x, directions, self.rows, problem.prior is None, self._common.held, self._common.widths
-            total = problem.journal.recall(question, own_total)
-        total = problem.hosts.add_up(kind, total, np.concatenate([x, problem.layout.held]))
+            total = problem.journal.recall(question, lambda: self._own_total(kind, x, *directions))
+        if problem.hosts.count > 1:
+            total = problem.hosts.add_up(kind, total, np.concatenate([x, problem.layout.held]))
         if problem.unscanned and not np.isfinite(total).all():
             problem.scan()
         self._last, self._kinds = (x.copy(), total[: 2 + self.size].copy()), self._kinds | {kind}
         curvature = total[2 + self.size :].reshape(-1, self.size) if self.size else np.empty((0, 0))
         return float(total[0]), total[2 : 2 + self.size], curvature
+
+    def _own_total(self, kind: str, x: np.ndarray, *directions: np.ndarray) -> np.ndarray:
+        """Over this process's rows."""
+        if (parts := self.problem.parts) is None:
+            return self._add_up(next(iter(self.feeds())), True, kind, x, *directions)
+        lines = len(directions[0]) if directions else {"predictors": self.size, "diagonal": 1}.get(kind, 0)
+        total = np.zeros(2 + self.size * (1 + lines))
+        for number, feed in enumerate(self.feeds()):
+            total += self._add_up(feed, parts.is_first and not number, kind, x, *directions)
+        return total
 
     def _add_up(self, feed: Feed, has_prior: bool, kind: str, x: np.ndarray, *directions: np.ndarray) -> np.ndarray:
         point, dtype = x.astype(self.problem.dtype), self.problem.dtype
@@ -262,7 +270,7 @@ class Objective:
             )
 
         def run(spans: Sequence[range]) -> np.ndarray:
-            return functools.reduce(np.add, map(call, spans[1:]), np.asarray(call(spans[0]), np.float64))
+            return functools.reduce(np.add, map(call, spans[1:]), np.array(call(spans[0]), np.float64))
 
         if len(feed.spans) == 1:
             return run(feed.spans)

@@ -65,8 +65,6 @@ class Hosts:
 
     def add_up(self, topic: str, values: np.ndarray, point: np.ndarray) -> np.ndarray:
         """The sum of each process's values, in the same order on all. They must be from the same point."""
-        if self.count == 1:
-            return values
         mark = np.arctan(np.nan_to_num(point)) @ np.cos(np.arange(len(point)))
         parts, marks = zip(*self.gather(f"{topic} {len(values)}", [values, mark]), strict=True)
         if np.ptp(marks) > 1e-6:
