@@ -45,7 +45,7 @@ nav:
   - notebooks.md
   - coming-from.md
   - Writing a model:
-      - Writing a likelihood: models.md
+      - models.md
       - densities.md
       - formulas.md
   - Tasks:
