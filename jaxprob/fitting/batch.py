@@ -130,6 +130,8 @@ def _fit_side_by_side(
 
     def fit_group(kernel: GroupKernel, members: np.ndarray) -> int:
         (ending, piece), problem = kernel.fit(members), kernel.cohort.problem
+        if (doubtful := kernel.doubtful).any():
+            ending = ending._replace(is_sound=ending.is_sound & ~(ending.on_bound & doubtful).any(axis=1))
         weights, extras = problem.weights if piece.weights is None else piece.weights, problem.extras | piece.extras
         robust = None
         if request.covariance in ("sandwich", "clustered"):
@@ -142,15 +144,10 @@ def _fit_side_by_side(
             is_slow = ending.exit == Exit.RUNNING
             waiting[kernel].append(members[is_slow])
             for i in np.flatnonzero(~ending.is_sound & ~is_slow):
-                parts = (
-                    ending.x[i],
-                    ending.exit[i],
-                    ending.peak[i],
-                    ending.last_step[i],
-                    ending.history[i, : ending.steps[i]],
-                )
-                is_afresh = ending.exit[i] == Exit.NON_FINITE or problem.program.kinks[0]
-                resume = None if is_afresh else Resume(*(part.copy() for part in parts))
+                resume = None
+                if not (ending.exit[i] == Exit.NON_FINITE or problem.program.kinks[0] or doubtful.any()):
+                    parts = ending.x, ending.exit, ending.peak, ending.last_step, ending.history[:, : ending.steps[i]]
+                    resume = Resume(*(part[i].copy() for part in parts))
                 left.append((kernel.cohort, int(members[i]), resume))
         return int(ending.is_sound.sum())
 

@@ -117,8 +117,23 @@ def _without_prior(problem: Problem, x: np.ndarray, root: np.ndarray) -> np.ndar
     return np.asarray(root @ (vectors / np.sqrt(values)))
 
 
+def _has_wrong_gradient(loss: Objective, box: Box, x: np.ndarray) -> bool:
+    """Whether a custom derivative rule disagrees with differences of the loss, at every step size tried."""
+    if "custom_vjp_call" not in loss.program.operations:
+        return False
+    gradient = np.where(box.pressed(x, loss.gradient(x)[1]), 0.0, loss.gradient(x)[1])
+    move = gradient * (abs(x) + 1e-3) ** 2 / np.linalg.norm(gradient * (abs(x) + 1e-3))
+    for step in (1e-3, 1e-5, 1e-7):
+        ends = box.clip(np, x + step * move), box.clip(np, x - step * move)
+        if not abs((loss.value(ends[0]) - loss.value(ends[1])) / (gradient @ (ends[0] - ends[1])) - 1) > 0.5:
+            return False
+    return True
+
+
 def to_fit(loss: Objective, box: Box, request: Request, result: Result, fault: str = "") -> Fit:
     outcome = result.outcome
+    if outcome.status in ("stalled", "max_steps") and _has_wrong_gradient(loss, box, outcome.x):
+        outcome = outcome._replace(cause="gradient", distance=np.nan, root=None)
     problem, layout, kind = loss.problem, loss.problem.layout, request.covariance
     log_likelihood = loss.log_likelihood(outcome.x, outcome.value)
     if problem.model.bias_reducing and problem.prior is not None and outcome.root is not None and outcome.root.size:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxprob.fitting.request import Request
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.minibatches import Minibatches
+from jaxprob.objective.problem import Problem
 from jaxprob.objective.sparsity import find_l1
 from jaxprob.solvers import Newton, Solver
 from jaxprob.solvers.box import Box
@@ -20,6 +21,22 @@ from jaxprob.tracing.degree import count_linear_forms
 _PLAIN_STEPS = 50  # that a loss with possible kinks gets, to show that they do no harm
 _MOST_ROUNDED = 1000  # parameters
 _MOST_GUESSED = 30
+_SAME_LOSS = 1e-3
+
+
+def is_simple(problem: Problem) -> bool:
+    """Whether the parameters act as a generalised linear model's do, through one linear form and perhaps a scale."""
+    return count_linear_forms(problem.likelihood.graph, problem.program.estimated) <= 2
+
+
+def doubtful_bounds(problem: Problem) -> np.ndarray:
+    """Marks the coordinates that suggest a poor optimum on a bound: two states with one mean, or one never left."""
+    layout = problem.layout
+    in_vector = np.zeros(layout.size, bool)
+    for _, span, _ in layout.variables:
+        in_vector[span] = span.stop - span.start > 1
+    in_vector &= layout.unchosen & (np.isfinite(layout.lower) | np.isfinite(layout.upper))
+    return in_vector & bool(in_vector.any() and layout.size <= _MOST_GUESSED and not is_simple(problem))
 
 
 class Strategy:
@@ -43,7 +60,10 @@ class Strategy:
         log = result.log
         log.max_steps = (solver or Newton()).max_steps or 0
         outcome = round_kinks(self.loss.smoothed, self.box, result.outcome.x, log)
-        outcome = outcome._replace(value=self.loss.value(outcome.x))
+        rounded, outcome = outcome.value, outcome._replace(value=self.loss.value(outcome.x))
+        # Arguments that run off to infinity leave the widths wide, and the rounded loss is then another function.
+        if not abs(outcome.value - rounded) <= _SAME_LOSS * (1 + 1e-3 * abs(rounded)):
+            return self.solve(result.outcome.x, solver) if solver is None or log.remaining else result
         # The kinks may only have been on the way.
         if self.l1 is not None:
             return Result(outcome, log, "Newton")
@@ -55,18 +75,22 @@ class Strategy:
     def improve(self, start: np.ndarray, result: Result) -> Result:
         """Where a start that nobody chose has led nowhere, look for a better one in the units of the data."""
         outcome, loss, solver = result.outcome, self.loss, self.request.solver
-        is_sound = outcome.status == "converged" and outcome.loose is None
+        is_sound = outcome.status == "converged" and outcome.loose is None and outcome.cause != "kink"
+        if is_sound and outcome.at_bound is not None and outcome.at_bound.any():
+            is_sound = not (outcome.at_bound & doubtful_bounds(loss.problem)).any()
         is_own = solver is not None and (solver.tol is None or solver.keep_iterates or not result.log.remaining)
         if is_sound or is_own or self.l1 is not None or loss.size > _MOST_GUESSED:
             return result
         sample, points = loss.sample() or loss, [start, *(self._near(start, seed) for seed in range(2))]
-        is_simple = count_linear_forms(loss.program.likelihood.graph, loss.program.estimated) <= 2
-        if (is_simple and is_convex(sample, self.box, points)) or (starts := self.guesses(start, False)) is None:
+        if (is_simple(loss.problem) and is_convex(sample, self.box, points)) or (
+            starts := self.guesses(start, False)
+        ) is None:
             return result
         better = scout(sample, self.box, starts, sample.value(outcome.x) if np.isfinite(outcome.value) else np.inf)
         if better is None:
             return result
         other = self.run(better)
+        other.log.values[:0], other.log.steps = result.log.values, other.log.steps + result.log.steps
         return other if not other.outcome.value >= outcome.value and other.outcome.status == "converged" else result
 
     def guesses(self, start: np.ndarray, chosen_too: bool) -> Iterator[np.ndarray] | None:

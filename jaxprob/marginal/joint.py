@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.errors import InputError
 from jaxprob.marginal.latents import Latents
 from jaxprob.objective import runtime
 from jaxprob.objective.arguments import place, to_working
@@ -221,5 +222,15 @@ class Joint:
         if key not in self._kernels:
             is_tiny = self.largest < _QUICK_WORK and not {"scan", "while"} & self.program.operations
             identity = "joint", name, self.program.key, self.latents.key
-            self._kernels[key] = runtime.compiled(identity, kernel, *arguments, effort="least" if is_tiny else "full")
+            try:
+                self._kernels[key] = runtime.compiled(
+                    identity, kernel, *arguments, effort="least" if is_tiny else "full"
+                )
+            except (TypeError, ValueError, NotImplementedError) as error:
+                if "custom_vjp_call" not in self.program.operations:
+                    raise
+                raise InputError(
+                    "empirical_bayes differentiates the model three times, which JAX cannot do for its custom_vjp "
+                    "rule, as for that of odeint. Solve the equation with fixed steps in lax.scan, or use jp.sample."
+                ) from error
         return np.asarray(self._kernels[key](*arguments))

@@ -79,7 +79,7 @@ class Objective:
         return self.cut.width / 3 + self.size * (width + 1) / (25 * width**0.5)
 
     def gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        if self._last is not None and np.array_equal(self._last[0], x):
+        if self._last is not None and np.array_equal(self._last[0], x) and not np.isnan(self._last[1][2:]).all():
             return float(self._last[1][0]), self._last[1][2:].copy()
         return self._run("gradient", x)[:2]
 
@@ -164,6 +164,8 @@ class Objective:
 
     def value(self, x: np.ndarray) -> float:
         """The loss, by a kernel that is compiled already if that costs little."""
+        if "while" in self.program.operations:  # as in an ODE, whose adjoint may never end at a far point
+            return self._run("value", x)[0]
         has_hessian = self.hessian_cost == 1 and self._kinds and "gradient" not in self._kinds
         return (self.hessian if has_hessian else self.gradient)(x)[0]
 
@@ -283,7 +285,9 @@ class Objective:
         key = kind, device, arguments[-1].weights is None, *(array.shape for array in arguments[1:-1])
         if key not in self._kernels:
             program = self.program
-            kernel: Any = program.gradient_kernel if kind == "gradient" else program.curvature_kernel
+            kernel: Any = {"value": program.value_kernel, "gradient": program.gradient_kernel}.get(
+                kind, program.curvature_kernel
+            )
             if kind == "predictors" and self.cut is not None and self.axes is not None:
                 kernel = functools.partial(predictor_kernel, program, self.cut, self.axes)
             effort = "least" if not self.is_blocked and self._is_tiny else "full"
@@ -295,5 +299,5 @@ class Objective:
 
     @property
     def _is_tiny(self) -> bool:
-        has_loop = any(node.name in ("scan", "while") for node in self.program.likelihood.graph.nodes)
+        has_loop = {"scan", "while"} & self.program.operations
         return not has_loop and self.program.largest_value * self.size < _QUICK_WORK

@@ -151,6 +151,10 @@ class Program:
             return jnp.asarray(map_tangents(lambda tangent: push(tangent)[0], directions, self.largest_value).T)
         return jnp.asarray(map_tangents(jax.linearize(rows, x)[1], directions, self.largest_value).T)
 
+    def value_kernel(self, x: Array, inputs: Inputs) -> Array:
+        """With NaN in place of the gradient."""
+        return pack(*self.loss(x, inputs), jnp.full_like(x, jnp.nan))
+
     def gradient_kernel(self, x: Array, inputs: Inputs) -> Array:
         gradient, (value, log_likelihood) = self.gradient(lambda point: self.loss(point, inputs), x)
         return pack(value, log_likelihood, gradient)

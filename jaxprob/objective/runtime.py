@@ -125,6 +125,8 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _compile_quickly(lowered: Any, options: dict[str, Any], effort: str) -> Any:
     options = {**options, "xla_backend_optimization_level": 0} if effort == "least" else options
+    if "xla_disable_hlo_passes" in options:  # together with the next option, that miscompiles loops
+        return lowered.compile(options)
     try:
         return lowered.compile({**options, "xla_cpu_use_fusion_emitters": False})
     except jax.errors.JaxRuntimeError:  # later versions of XLA have dropped this option

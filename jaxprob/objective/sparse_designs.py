@@ -115,7 +115,7 @@ class SparseObjective(Objective):
             block = feed.notes[span] = feed.notes.get(span) or _Block(self, *feed.rows_of(span))
             inputs = self.shared_inputs(None, has_prior and not span.start)
             head = block.move(x, inputs)
-            lines = {"gradient": list, "diagonal": block.diagonal, "predictors": block.hessian}.get(
+            lines = {"value": list, "gradient": list, "diagonal": block.diagonal, "predictors": block.hessian}.get(
                 kind, block.products
             )
             totals.append(np.concatenate([head, np.ravel(lines(*directions))]))

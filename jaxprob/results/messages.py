@@ -46,6 +46,12 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
                 "separates the outcomes. Add a prior and use map_estimate (in a regression, jp.priors.Jeffreys() gives "
                 "Firth's estimate), or simplify the model. In a nonlinear model, try init= or starts=."
             )
+        case _, "gradient":
+            text = (
+                f"Stopped after {taken}, where the model's gradient disagrees with differences of its values. A "
+                "custom_vjp rule is wrong or unstable here, as odeint's is for a fast decay: use fixed steps in "
+                "lax.scan."
+            )
         case _, "saddle":
             text = f"Stopped after {taken} at a point that is flat but not a maximum. Try other starts, or starts=10."
         case "max_steps", _:

@@ -85,7 +85,7 @@ def _is_rule(node: Node, value: Any) -> bool:
 
 def _library_rule(node: Node) -> str | None:
     """Where a derivative rule is defined, if JAX or jaxprob wrote it: those read no changing state."""
-    debug_info = getattr(node.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    debug_info = getattr(node.params.get("jvp_jaxpr_fun", node.params.get("bwd")), "debug_info", None)
     source = str(getattr(debug_info, "func_src_info", "")).partition(" at ")[2]
     # `defjvps` wraps a user's rules in a function of JAX's own.
     return source if source.startswith(_LIBRARIES) and "custom_derivatives" not in source else None

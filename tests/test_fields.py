@@ -1,0 +1,62 @@
+"""Likelihoods as researchers write them, from default starts, against SciPy started at the truth."""
+
+import fields
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from common import close, flat
+from jax.experimental.ode import odeint
+from jax.flatten_util import ravel_pytree
+from scipy import optimize
+
+import jaxprob as jp
+from jaxprob.objective import runtime
+from jaxprob.objective.plan import plan_objective
+from jaxprob.objective.problem import Problem
+
+# Seeds of a psychometric curve whose default start leads to a step, and of an HMM whose leads to a state never left.
+CASES = [*((field, 0) for field in fields.FIELDS), (fields.psychometric, 3), (fields.psychometric, 25), (fields.hmm, 1)]
+
+
+@pytest.mark.parametrize(("field", "seed"), CASES)
+def test_from_a_default_start(field, seed):
+    model, data, truth = field(seed)
+    fit = jp.mle_estimate(model, data)
+    found, errors = (flat(values, *sorted(truth)) for values in (fit.params, fit.stderr))
+    free = flat(fit.flags, *sorted(truth)) == ""
+    with jax.enable_x64(True):
+        start, unravel = ravel_pytree(truth)
+        both = jax.jit(jax.value_and_grad(lambda x: -jnp.sum(model.log_likelihood(unravel(x), data))))
+
+        def scaled(moves):
+            """In standard errors from the estimate, where the Hessian is the inverse of the correlations."""
+            value, slope = both(found + np.eye(len(found))[:, free] @ (moves * errors[free]))
+            return float(value), np.asarray(slope)[free] * errors[free]
+
+        best = optimize.minimize(scaled, ((start - found) / errors)[free], jac=True, method="BFGS")
+        hessian = np.array([scaled(move)[1] - scaled(-move)[1] for move in 1e-3 * np.eye(free.sum())]) / 2e-3
+    close(fit.log_likelihood, -best.fun)
+    close(np.diag(np.linalg.inv(hessian)), 1, 1e-3)
+
+
+def decay(p, data):
+    curve = odeint(lambda amount, _, rate: -rate * amount, p["dose"], jnp.arange(5.0), p["rate"])
+    return jp.logpdf.normal(data["y"], curve[1:] / p["volume"], 0.03)
+
+
+def test_odeint_in_a_whitened_basis_and_under_an_integral():
+    model, data = jp.Model(decay, {"dose": 2.0, "volume": 1.0, "rate": 0.4}), {"y": [1.3, 0.9, 0.6, 0.42]}
+    with runtime.precision(np.dtype(float)):
+        loss, x = plan_objective(Problem(model, data, use_prior=False)), np.array([2, 1, 0.4])
+        hessian = loss.curvature(x, np.eye(3))[2]  # some compiler options make this loop for ever
+        close(hessian[0, 0], np.sum(np.exp(-0.8 * np.arange(1, 5))) / 0.03**2, 1e-6)
+    with pytest.raises(jp.InputError, match=r"three times.*odeint"):
+        jp.empirical_bayes(model, data, integrate="dose", fixed={"volume": 1})
+
+
+def test_a_wrong_derivative_rule_is_named():
+    square = jax.custom_vjp(lambda x: x**2)
+    square.defvjp(lambda x: (x**2, x), lambda x, cotangent: (cotangent * (2 * x + 30),))
+    with pytest.warns(jp.FitWarning, match="gradient disagrees with differences"):
+        jp.mle_estimate(jp.Model(lambda p, _: -square(p["x"]), {"x": 1.0}))
