@@ -20,5 +20,5 @@ def require(module: str) -> Any:
         package = module.partition(".")[0]
         if package not in _EXTRAS:
             raise
-        advice = f"pip install 'jaxprob[{_EXTRAS[package]}]'"
-        raise ModuleNotFoundError(f"This needs {package}, from the extra: {advice}", name=error.name) from None
+        advice = f"the extra jaxprob[{_EXTRAS[package]}]. In jaxprob's folder: pip install '.[{_EXTRAS[package]}]'"
+        raise ModuleNotFoundError(f"This needs {package}, from {advice}", name=error.name) from None

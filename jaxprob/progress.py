@@ -33,7 +33,7 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Say how far a long step has come."""
-        self.update(self._bar.n if self._bar else 0)
+        self.update(0 if self._bar is None else self._bar.n)
         if self._bar is not None:
             self._bar.set_description_str(text)
 

@@ -29,6 +29,11 @@ for data, options in ((broken, {}), (own, {"cov": ["observed", "?"][index]}), (o
     except jp.InputError as error:
         print(error, flush=True)
 
+try:
+    jp.mle_estimate(jp.Model(lambda p, data: -((data["x"] - p["m"] - index) ** 2), {"m": 0.0}), own, mesh=mesh)
+except jp.InputError as error:
+    print(error, flush=True)
+
 if index == 1:
     os._exit(0)
 try:

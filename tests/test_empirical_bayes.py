@@ -269,3 +269,36 @@ def test_formulas_label_the_effects():
     fit = jp.empirical_bayes(model, table)
     assert fit.labels[:3] == ["w[Intercept]", "g[A]", "g[B]"]
     close(fit.predict(pd.DataFrame({"Batch": ["C"]})), 1527.5 + fit.params["g"][2])
+
+
+def grouped(seed=0):
+    random, group = np.random.default_rng(seed), np.arange(120) % 12
+    return {"X": np.ones((120, 1)), "g": group, "y": random.normal(size=12)[group] + random.normal(size=120)}
+
+
+def test_reml_in_raw_units():
+    year = np.arange(120) % 5 + 2018.0
+    raw, centred = (
+        jp.empirical_bayes(intercepts("g"), grouped() | {"X": np.vander(t, 3)}, integrate=["w", "g"])
+        for t in (year, year - 2020)
+    )
+    close(*([fit.log_marginal_likelihood, fit.stderr["w"][0], fit.stderr["sigma"]] for fit in (raw, centred)), 1e-6)
+    close(raw.params["w"][0], centred.params["w"][0], 1e-7)
+
+
+def test_a_variance_held_at_zero():
+    fit = jp.empirical_bayes(intercepts("g"), grouped(), fixed={"sd_g": 0})
+    close(fit.log_marginal_likelihood, stats.norm.logpdf(y := grouped()["y"], y.mean(), y.std()).sum())
+
+
+def test_ill_posed_models():
+    with pytest.warns(jp.FitWarning, match="Not identified: sigma, sd_g"):
+        fit = jp.empirical_bayes(intercepts("g"), grouped() | {"g": np.arange(120)})
+    close(fit.stderr["w"], grouped()["y"].std() / 120**0.5, 1e-6)
+    with pytest.warns(jp.FitWarning, match=r"no finite maximum.*w\[0\]"):
+        jp.empirical_bayes(intercepts("g", family="poisson"), grouped() | {"y": np.zeros(120)}, quadrature=1)
+    on_logs = dataclasses.replace(
+        group_means(), log_prior=lambda p: logpdf.normal(p["u"], 0.0, jnp.exp(p["tau"])), hyper={"tau": jp.real()}
+    )
+    with pytest.warns(jp.FitWarning, match=r"no finite maximum.*tau"):
+        close(jp.empirical_bayes(on_logs, {"y": [-0.5, 0, 0.5]}).stderr["mean"], 3**-0.5, 1e-6)

@@ -29,6 +29,10 @@ PRIOR = {"formula": "y ~ x + z + site", "standardize": True}
 CASES = {
     "clusters": (models.logistic_regression(prior=priors.Normal(), **PRIOR), {"weights": "n", "cluster": "firm"}),
     "lasso": (models.logistic_regression(prior=priors.Laplace(0.05), **PRIOR), {"weights": "n"}),
+    "by hand": (
+        jp.Model(lambda p, data: jp.logpdf.normal(data["x"], p["means"][data["n"]]), {"means": jp.real(3)}),
+        {},
+    ),
     "sgd": (models.logistic_regression("y ~ scale(x)"), {"solver": solvers.SGD(0.1, 4, tol=None, max_steps=50)}),
 }
 
@@ -66,7 +70,7 @@ def test_rows_over_four_devices(name, mesh, devices_used):
 
 def test_members_over_four_devices(mesh, devices_used):
     data = logistic_data(70, 2)
-    data["y"] = jp.batched(np.random.default_rng(0).permuted(np.tile(data["y"], (11, 1)), axis=1))
+    data["y"] = jp.batched(np.random.default_rng(0).permuted(np.tile(data["y"], (203, 1)), axis=1))
     fit = jp.mle_estimate(logistic(2), data, mesh=mesh)
     assert len(devices_used) == 4
     expected = jp.mle_estimate(logistic(2), data)
@@ -99,5 +103,5 @@ def test_two_processes(tmp_path):
     assert [f"On process 1: {line}" for line in lines[1][:2]] == lines[0][:2]
     assert "x is inf in row 5" in lines[1][0]
     assert "cov must be" in lines[1][1]
-    assert all("processes disagree" in own[2] for own in lines)
-    assert "was lost" in lines[0][3]
+    assert all("processes disagree" in own[2] and own[2] == own[3] for own in lines)
+    assert "was lost" in lines[0][4]

@@ -77,6 +77,12 @@ def test_a_path_and_a_batch():
     close(*(jp.mle_estimate(logistic(70), data | ys).stderr["w"] for data in (DATA, DENSE)), 1e-6)
 
 
+def test_cross_validation_with_a_column_far_from_zero():
+    x = sparse.hstack([DATA["X"][:, :9], 1.7e9 + 10 * DATA["Z"][:, :1]])
+    model = models.logistic_regression(prior=priors.Normal(), standardize=True)
+    close(*(jp.cross_validate(model, DATA | {"X": one}, "scale", [0.02], 2).mean for one in (x, x.toarray())), 1e-7)
+
+
 def test_more_columns_than_a_hessian_may_have():
     data = sparse_data(20_000, 6000, 0.002)
     fit = jp.map_estimate(models.logistic_regression(prior=priors.Normal()), data)

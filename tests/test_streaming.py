@@ -50,6 +50,7 @@ CASES = {
     "sgd": (PLAIN, {"solver": solvers.SGD(1e-4, 8, tol=None, max_steps=200), "weights": "n"}),
     "lasso": (models.logistic_regression("sick ~ x + z + site", prior=priors.Laplace(0.03), standardize=True), {}),
     "transforms": (models.linear_regression("z ~ scale(x) + bs(x * n, df=4) + log(x - n)"), {"weights": "n"}),
+    "computed levels": (models.linear_regression("z ~ C(np.floor(x / 20)) + C(n * (z > 0.5))"), {}),
     "sparse": (models.linear_regression("x ~ z + firm:site"), {}),
     "by hand": (
         jp.Model(
@@ -100,6 +101,19 @@ def test_a_memory_map_larger_than_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxprob.data.source._MOST_PART_ROWS", 2**13)
     mapped = data | {"X": np.load(tmp_path / "X.npy", mmap_mode="r")}
     same_fit(jp.mle_estimate(logistic(20), mapped), jp.mle_estimate(logistic(20), data))
+
+
+def test_types_as_they_were_written(tmp_path):
+    table = TABLE[TABLE.z > 0.5][["x", "z"]].assign(k=TABLE.n.astype("category"), count=TABLE.n)
+    table = table.assign(count=np.where(np.arange(len(table)) < 99, table["count"], table["count"] ** 0.5))
+    table[:99].astype({"count": "int8"}).to_parquet(tmp_path / "0.parquet", index=True)
+    table[99:].to_parquet(tmp_path / "1.parquet", index=True)
+    pd.DataFrame().to_parquet(tmp_path / "2.parquet")
+    model = models.linear_regression("z ~ .")
+    same_fit(jp.mle_estimate(model, tmp_path, progress=True), jp.mle_estimate(model, table))
+    table[:99].astype({"count": bool}).to_parquet(tmp_path / "0.parquet", index=True)
+    with pytest.raises(jp.InputError, match="count has incompatible types"):
+        jp.mle_estimate(model, tmp_path)
 
 
 def test_missing_rows(tmp_path):

@@ -33,6 +33,7 @@ from jaxprob.solvers.state import Exit
 _TOL = 1e-7  # standard errors before the last step, which is taken for free and squares the error
 # Beyond these, one member alone keeps the cores busy, and the tuned path for one fit is the faster.
 _MOST_PARAMETERS, _MOST_ELEMENTS = 128, 2**21
+_LEAST_SHARE = 64  # members that are worth compiling for another device of a mesh
 
 
 def is_batch(request: Request) -> bool:
@@ -108,14 +109,12 @@ def _fit_side_by_side(
     """Enter the sound members in the ledger. Returns the others, each with where it got to."""
     solver = request.solver or Newton(tol=_TOL if request.dtype == np.float64 else 1e-4)
     max_steps = Newton.max_steps or 0 if solver.max_steps is None else solver.max_steps
-    kernels, devices = {}, local_devices(request.mesh) or (runtime.default_device(),)
+    kernels, tol, devices = {}, solver.tol or 0, local_devices(request.mesh) or (runtime.default_device(),)
     for cohort in cohorts:
-        for device, members in zip(devices, np.array_split(cohort.members, len(devices)), strict=True):
-            if members.size:
-                with jax.default_device(device):
-                    kernels[GroupKernel(cohort._replace(members=members), layout, box, solver.tol or 0, max_steps)] = (
-                        device
-                    )
+        count = min(len(devices), -(-len(cohort.members) // _LEAST_SHARE))
+        for device, members in zip(devices, np.array_split(cohort.members, count), strict=False):
+            with jax.default_device(device):
+                kernels[GroupKernel(cohort._replace(members=members), layout, box, tol, max_steps)] = device
     left: list[tuple[Cohort, int, Resume | None]] = []
     waiting = {kernel: [kernel.cohort.members] for kernel in kernels}
 

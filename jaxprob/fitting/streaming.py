@@ -16,6 +16,7 @@ from jaxprob.fitting.request import Request
 from jaxprob.fitting.single import check_indices
 from jaxprob.fitting.witness import TooShort, Witness
 from jaxprob.model import Model, open_coding
+from jaxprob.objective.journal import digest
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.rows import Rows, sample_size
 from jaxprob.progress import Progress
@@ -87,8 +88,8 @@ class Parts:
         """Make the head, and return the model that has learnt from all rows what it needs to."""
         model, source = dataclasses.replace(request.model, prior_inputs=None), self.source
         coding = open_coding(model, request.data)
-        together, weights = coding.columns() if coding else [], self._named.get("weights")
-        witness = Witness(source, self.hosts, together, weights or self._named.get("sampling_weights"), self.offset)
+        weights = self._named.get("weights")
+        witness = Witness(source, self.hosts, coding, weights or self._named.get("sampling_weights"), self.offset)
         while True:
             try:
                 head = Problem(dataclasses.replace(model, formulas=coding), witness, use_prior=False)
@@ -196,6 +197,18 @@ class Parts:
             model = dataclasses.replace(model, prior_inputs=lambda *_: inputs(*Rows.join(condensed)))
         options = dict.fromkeys(_BY_ROW) | {"cov": None, "missing": "raise"}
         self.head = request.replace(model=model, data=self._witness, **options).problem(is_part=True)
+        if self.hosts.count > 1:
+            self.hosts.gather(_model_digest(self.head).hex(), None)
+
+
+def _model_digest(head: Problem) -> bytes:
+    """Of what every process must have the same: the functions, what they capture, and the entries that rows share."""
+    graphs = [trace.graph for trace in (head.likelihood, head.prior) if trace is not None]
+    functions = [
+        [[node.name for node in g.nodes], list(g.literals.values()), list(g.constants.values())] for g in graphs
+    ]
+    shared = [head.table[name] for name in head.likelihood.entries if name not in head.row_entries]
+    return digest([functions, shared, [head.table.column_names(name) for name in head.likelihood.entries]])
 
 
 def _width(values: Any) -> float:

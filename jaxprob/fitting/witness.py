@@ -4,7 +4,7 @@ A model learns its classes, its formulas' levels and the shapes of its parameter
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +31,11 @@ class _Found(NamedTuple):
 
 
 class Witness(Mapping[str, Any]):
-    """Each entry is found on first use. Those in `together`, which formulas combine, keep their rows."""
+    """Each entry is found on first use. Those that the formulas of `coding` combine keep their rows."""
 
-    def __init__(self, source: Source, hosts: Hosts, together: Sequence[str], weights: str | None, offset: int) -> None:
+    def __init__(self, source: Source, hosts: Hosts, coding: Any, weights: str | None, offset: int) -> None:
         self.source, self.hosts, self.weights, self.offset = source, hosts, weights, offset
+        self.coding, together = coding, coding.columns() if coding else []
         self.together, self.length = [name for name in together if name in source.entries], self._unused(251)
         self.found: dict[str, _Found] = {}
 
@@ -86,13 +87,16 @@ class Witness(Mapping[str, Any]):
                 is_used &= np.asarray(entries[self.weights].values) != 0
             for name in names:
                 if is_series(part[name]) and (found := factorise(part[name])) and found.is_declared:
-                    categories[name] = list(dict.fromkeys([*categories.get(name, ()), *found.levels]))
+                    categories[name] = _merge_levels([categories.get(name, []), found.levels])
             if is_used.any():
                 rows = {name: entries[name].values for name in names}
                 rows[_NUMBER] = self.offset + first + np.arange(len(is_used))
                 rows = (
                     rows if is_used.all() else {name: values[np.flatnonzero(is_used)] for name, values in rows.items()}
                 )
+                if names is self.together:
+                    rows |= self.coding.computed_levels({name: rows[name] for name in names})
+                    is_crowded |= {name: False for name in rows if name not in (_NUMBER, *is_crowded)}
                 kept = [_thin(_join([*kept, _thin(rows, is_crowded)]), is_crowded)]
                 if all(rows[name].ndim > 1 for name in names):  # a matrix has only its shape to tell
                     break
@@ -100,8 +104,14 @@ class Witness(Mapping[str, Any]):
         if not (kept := [rows for theirs, _ in everyone for rows in theirs]):
             raise NoRows(f"The data has no row with a finite value of {', '.join(map(repr, names))} and a weight.")
         declared = dict.fromkeys(name for _, theirs in everyone for name in theirs)
-        merged = {name: [level for _, theirs in everyone for level in theirs.get(name, ())] for name in declared}
-        return _Found(_join(kept), {name: list(dict.fromkeys(levels)) for name, levels in merged.items()})
+        merged = {name: _merge_levels([theirs.get(name, []) for _, theirs in everyone]) for name in declared}
+        return _Found(_join(kept), merged)
+
+
+def _merge_levels(lists: list[list[Any]]) -> list[Any]:
+    """In the order that all parts declare, or else sorted, as pandas would join them."""
+    orders = set(map(tuple, filter(None, lists)))
+    return list(orders.pop()) if len(orders) == 1 else sorted(set().union(*orders))
 
 
 class _Pending(Lazy):
@@ -122,18 +132,19 @@ def _is_usable(entry: Entry) -> np.ndarray:
 
 
 def _join(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    for name in parts[0]:
+    names = [name for name in parts[0] if all(name in part for part in parts)]
+    for name in names:
         if len({(part[name].dtype.kind == "U", part[name].shape[1:]) for part in parts}) > 1:
             raise InputError(
                 f"data[{name!r}] has different types or numbers of columns in different parts of the data."
             )
-    return {name: join_rows([part[name] for part in parts]) for name in parts[0]}
+    return {name: join_rows([part[name] for part in parts]) for name in names}
 
 
 def _thin(rows: dict[str, Any], is_crowded: dict[str, bool]) -> dict[str, Any]:
     """The first few rows, and those that add a value or an extreme."""
     chosen = [np.arange(min(len(rows[_NUMBER]), 16))]
-    for name in is_crowded:
+    for name in is_crowded.keys() & rows.keys():
         values, kind = np.asarray(rows[name]) if rows[name].ndim == 1 else np.zeros(1), rows[name].dtype.kind
         if kind == "O":
             raise InputError(f"data[{name!r}] mixes values of different types. Make them all text or all numbers.")

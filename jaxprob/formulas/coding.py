@@ -1,5 +1,6 @@
 """A model's formulas, with all that they have learnt from the fitted rows."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,9 @@ import numpy as np
 
 from jaxprob.data.batched import Batched, batched
 from jaxprob.data.entries import Entry, to_entry
+from jaxprob.errors import InputError
 from jaxprob.formulas.columns import Columns, batched_names
-from jaxprob.formulas.expressions import Expression
+from jaxprob.formulas.expressions import Expression, Marked
 from jaxprob.formulas.parts import Design, Factor, Part, Values
 from jaxprob.formulas.reading import Regression
 from jaxprob.formulas.syntax import is_call, is_lookup, label, parse
@@ -77,6 +79,17 @@ class Coding(ByValue):
         """The column in which data can give an entry ready-made: `art` or `log(price)`, for such a formula."""
         part = self.parts[name]
         return label(part.variables[0].code) if isinstance(part, Values) and len(part.variables) == 1 else None
+
+    def computed_levels(self, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """On these rows, the level of each factor that is no plain column, such as `C(floor(x))`, as text."""
+        columns, found = Columns(data).measure(data), {}
+        for variable in (variable for part in self.parts.values() for variable in part.variables):
+            if not is_lookup(variable.code):
+                with contextlib.suppress(InputError):  # which is raised again when the rows are built
+                    value = replace(variable, state={}).evaluate(columns, self.context)
+                    if isinstance(value, Marked):
+                        found[variable.code] = np.array(list(map(str, value.values.categories)))[value.values.codes]
+        return found
 
     def relearn(self, fetch: Callable[[str, list[str]], Any]) -> "Coding":
         """With each transform's constants learnt again, from the columns that `fetch(code, names)` gives."""

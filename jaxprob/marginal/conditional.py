@@ -23,7 +23,8 @@ def add_conditional(
     if box.bounded.any():
         mode = find_mode(Hessians(integration.joint.on_users_scale(), pattern), x, origin, 1e-9, may_leave=True) or mode
     z, is_gone = mode.z + mode.step * mode.is_found, box.bounded & (abs(mode.z - origin) >= EDGE)
-    values, slope = box.from_free(np, z) if box.bounded.any() else (z, np.ones(len(z)))
+    joint = integration.joint
+    values, slope = box.from_free(np, joint.unwhiten(z)) if box.bounded.any() else (joint.unwhiten(z), np.ones(len(z)))
     elements.values[at] = np.where(is_gone, np.where(z < origin, box.floor, box.ceiling), values)
     elements.flags[at[is_gone]] = AT_BOUND
     if drift is None or not mode.is_found:
@@ -31,7 +32,7 @@ def add_conditional(
 
     def embed(rows: np.ndarray) -> np.ndarray:
         whole = np.zeros((len(elements.values), rows.shape[1]))
-        whole[at] = slope[:, None] * rows
+        whole[at] = slope[:, None] * joint.unwhiten(rows)
         return whole
 
     errors = np.sqrt(pattern.diagonal(mode.factor.inverse))[:, None]
@@ -39,4 +40,10 @@ def add_conditional(
     if len(z) <= MOST_JOINT:
         correlation = mode.factor.solve(np.eye(len(z))) / (errors * errors.T)
         inner = embed(errors * np.linalg.cholesky(correlation + 1e-12 * np.eye(len(z))))
-    return elements._replace(variance=embed(errors)[:, 0] ** 2, inner=inner, drift=embed(drift)), z
+    variance = np.zeros(len(elements.values))
+    variance[at] = (slope * errors[:, 0]) ** 2
+    if joint.basis is not None:
+        index, columns = joint.basis
+        units = 1.0 * (np.arange(len(z))[:, None] == index)
+        variance[at[index]] = np.diagonal(columns @ mode.factor.solve(units)[index] @ columns.T)
+    return elements._replace(variance=variance, inner=inner, drift=embed(drift)), z

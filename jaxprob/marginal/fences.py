@@ -21,6 +21,7 @@ _FIRST_FENCE = 1e-3  # of the distance to the bound
 _NEGLIGIBLE = 1e-11  # log-likelihood units
 _ROUNDS = 14
 _ROUGH_STEPS, _ROUGH_TOL = 30, 0.5
+_INFLATED = 30.0  # a standard error, over what it would be with the other coordinates held
 _RUNG, _CLEAR = 30.0, 1e-4
 
 
@@ -30,8 +31,13 @@ def approach(loss: Marginal, true: Box, start: np.ndarray, log: Log) -> np.ndarr
     return np.asarray(_descend(loss, loss.box, x, log).x)
 
 
-def maximise(loss: Marginal, layout: Layout, true: Box, start: np.ndarray, tol: float, log: Log) -> tuple[Outcome, Box]:
-    """`true` is the box itself. Also returns it with its fences, a coordinate on which stands for the bound."""
+def maximise(
+    loss: Marginal, layout: Layout, true: Box, start: np.ndarray, tol: float | None, log: Log
+) -> tuple[Outcome, Box]:
+    """`true` is the box itself. Also returns it with its fences, a coordinate on which stands for the bound.
+
+    With no `tol`, a point near the optimum serves, and is not diagnosed.
+    """
     box, x = _first_fences(true, start)
     if box.held.all():
         loss.box, value = box, loss.value(x)
@@ -46,7 +52,9 @@ def maximise(loss: Marginal, layout: Layout, true: Box, start: np.ndarray, tol: 
         pressed, excess = _pressing(loss, box, x)
         is_last = not rounds_left or not log.remaining
         if is_last or not (excess > 1).any():
-            outcome, held = _settle(loss, layout, box, start, state, pressed, tol, log), pressed
+            if tol is None and not pressed.any() and state.exit == Exit.STATIONARY:
+                return Outcome(state.trial, loss.value(state.trial), "converged", state.decrement), box
+            outcome, held = _settle(loss, layout, box, start, state, pressed, tol or 1e-5, log), pressed
             x, (pressed, excess) = outcome.x, _pressing(loss, box, outcome.x)
             if is_last or not log.remaining:
                 break
@@ -64,6 +72,8 @@ def maximise(loss: Marginal, layout: Layout, true: Box, start: np.ndarray, tol: 
     assert outcome is not None
     if outcome.status == "converged" and (excess > 1).any():
         outcome = outcome._replace(status="unbounded", unbounded=excess > 1)
+    if outcome.status == "converged" and outcome.loose is None and outcome.root is not None and outcome.root.size:
+        outcome = _find_ridge(loss, box, outcome)
     is_moot = np.asarray(outcome.at_bound) & box.inside(x)  # which is reported where it is
     return outcome, Box(*(np.where(is_moot, x, part) for part in box))
 
@@ -122,8 +132,29 @@ def _settle(
     state = descend(loss, inner, settings_for(loss, inner, tol), x, log, estimate=estimate, searching=False)
     if not has_witness(state):
         state = state._replace(witness=near.witness, witness_distance=near.witness_distance)
+    if state.exit == Exit.NON_FINITE or not np.isfinite(state.hessian).all():
+        return Outcome(x, near.value, "stalled", np.nan, at_bound=pressed)
     outcome = settle(loss, inner, start, tol, log, state)
     return outcome._replace(at_bound=pressed if outcome.at_bound is None else outcome.at_bound | pressed)
+
+
+def _find_ridge(loss: Marginal, box: Box, outcome: Outcome) -> Outcome:
+    """Two variances of which only the sum matters lie on a curve, along which differences show a false curvature."""
+    x, root = outcome.x, np.asarray(outcome.root)
+    relative = np.where(is_half_line(box), np.linalg.norm(root, axis=1) / (x - box.floor), 0)
+    inflation = np.linalg.norm(root, axis=1) * np.sqrt(abs(np.diagonal(loss.last_rough)))
+    j = int(np.argmax(np.where(inflation > _INFLATED, relative, 0)))
+    if not (inflation[j] > _INFLATED and relative[j] > 1):
+        return outcome
+    halved = np.where(np.arange(len(x)) == j, (x + box.floor) / 2, x)
+    loss.box = held = box.hold(np.asarray(outcome.at_bound) | (halved != x), halved)
+    is_level = descend(loss, held, settings_for(loss, held, 1e-5), halved, Log(50)).value < outcome.value + 1e-7
+    loss.box = box.hold(np.asarray(outcome.at_bound), x)
+    if not is_level:
+        return outcome
+    turned = root @ np.linalg.svd(root[[j]])[2].T  # so that only the first column moves this coordinate
+    own = np.sqrt(abs(np.diagonal(loss.last_rough))) * abs(turned[:, 0])
+    return outcome._replace(root=turned[:, 1:], loose=np.where(own > 1e-2 * own.max(), turned[:, 0], 0)[:, None])
 
 
 def _moot(layout: Layout, is_zero: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +20,12 @@ from jaxprob.marginal.survey import Survey
 from jaxprob.objective.problem import Problem
 from jaxprob.parameters.layout import Layout
 from jaxprob.solvers.box import Box
+from jaxprob.solvers.geometry import measure
 from jaxprob.solvers.protocols import Log, Outcome
 
 _POINTS = (1, 3, 5, 9, 15, 23, 35, 53, 79, 119, 179)
 _ERROR_PER_BLOCK = 1e-8  # in the log of its integral
-_MOST_BALANCED = 32
+_MOST_BALANCED, _MOST_WHITENED = 32, 200
 _DIVERGENT = 1e-4  # rounding in the log determinant, beyond which the Hessian is singular
 _PRIOR_GRID = np.array([-1e3, -10, -0.1, -1e-9, 1.3e-9, 0.13, 13, 1.3e3])
 
@@ -52,6 +55,7 @@ class Integration:
     def __post_init__(self) -> None:
         self.joint, (self.box, self.start) = Joint(self.problem, self.latents), open_box(self.problem)
         self.method, self.z, self._error = "", self.latents.start, 0.0
+        self._may_be_gaussian = not self.latents.box.bounded.any()
         self._is_known, self._in_prior = False, np.zeros(len(self.start), bool)
         for i, (_, span, held) in enumerate(self.problem.layout.places):
             if held is not None:
@@ -67,6 +71,7 @@ class Integration:
 
     def search(self, start: np.ndarray, tol: float | None, log: Log) -> tuple[Outcome, Box]:
         """As `maximise`, from balanced scales. A singular covariance matrix is tried again from either side."""
+        self.whiten_flat(start)
         self.survey(start)
         if not np.array_equal(start, start := self._balanced(start)):
             self.survey(start)
@@ -87,13 +92,38 @@ class Integration:
             self.loss.use(rule)
         return best
 
+    def whiten_flat(self, x: np.ndarray) -> None:
+        """Fixed effects in raw units may be so nearly collinear that their determinant would lose its digits."""
+        joint, latents, z = self.joint, self.latents, self.z
+        is_flat = np.repeat([not self.problem.prior_reads(i) for i in latents.leaves], list(map(len, latents.free)))
+        index = np.flatnonzero(is_flat & ~latents.box.bounded)
+        if not 0 < len(index) <= _MOST_WHITENED or joint.basis is not None:
+            return
+
+        def curvature(_: np.ndarray, basis: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            seeds = np.zeros((basis.shape[1], 1, len(z)))
+            seeds[:, 0, index] = basis.T
+            return 0.0, np.zeros(len(index)), np.array([joint.read(x, z, seed)[2][index] for seed in seeds]).T
+
+        loss: Any = SimpleNamespace(curvature=curvature, eps=np.finfo(float).eps)
+        hessian, own = curvature(x, np.eye(len(index)))[2], z[index]
+        if not (np.diagonal(hessian) >= 0).all():
+            return
+        geometry = measure(loss, own, hessian, np.ones(len(index), bool), np.ones(len(index)))
+        if geometry.refined and geometry.rising.shape[1] == len(index):
+            joint.basis, self.z = (index, geometry.rising), z.copy()
+            self.z[index] = np.linalg.solve(geometry.rising, own)
+
     def _balanced(self, x: np.ndarray) -> np.ndarray:
         scales = np.flatnonzero(fences.is_half_line(self.box) & self.box.inside(x))
-        scales = scales[self._in_prior[scales]] if self._in_prior[scales].any() else scales
+        others = (i for i in range(len(self.problem.structure.leaves)) if i not in self.latents.leaves)
+        scales = scales[self._in_prior[scales]] if any(map(self.problem.prior_reads, others)) else scales
         return balance(self.loss.hessians, self.box, x, self.z, scales[:_MOST_BALANCED])
 
-    def maximise(self, start: np.ndarray, tol: float | None, log: Log, box: Box | None = None) -> tuple[Outcome, Box]:
-        """Also the box whose inner limits the outcome's bounds are."""
+    def maximise(
+        self, start: np.ndarray, tol: float | None, log: Log, box: Box | None = None, is_checked: bool = True
+    ) -> tuple[Outcome, Box]:
+        """Also the box whose inner limits the outcome's bounds are. Unless `is_checked`, only its value counts."""
         x, box = start, box or self.box
         for attempt in range(3):
             if attempt or not hasattr(self, "loss"):
@@ -104,7 +134,7 @@ class Integration:
                 x = fences.approach(loss, box, x, log)
             self._choose_rule(x)
             for _ in range(len(_POINTS)):
-                outcome, fenced = fences.maximise(loss, layout, box, x, tol, log)
+                outcome, fenced = fences.maximise(loss, layout, box, x, tol if is_checked else None, log)
                 x = outcome.x
                 if not self._choose_rule(x):
                     break
@@ -140,10 +170,12 @@ class Integration:
         return np.asarray(signs / np.sqrt(self.loss.hessians.pattern.diagonal(mode.factor.matrix)))
 
     def _is_gaussian(self, x: np.ndarray) -> bool:
-        if (mode := self.loss.at(x, np.inf).mode) is None or self.latents.box.bounded.any():
+        if not self._may_be_gaussian or (mode := self.loss.at(x, np.inf).mode) is None:
             return False
         far = (self.loss.hessians.read(x, mode.z + reach * self._spread(mode))[2] for reach in (3, -1e3))
-        return all(np.allclose(*pair, 1e-12, 0) for one in far for pair in zip(one, mode.factor.matrix, strict=True))
+        pairs = (pair for one in far for pair in zip(one, mode.factor.matrix, strict=True))
+        self._may_be_gaussian = all(np.allclose(*pair, 1e-12, 0) for pair in pairs)
+        return self._may_be_gaussian
 
     def _has_blocks(self) -> bool:
         pattern = self.loss.hessians.pattern

@@ -57,7 +57,7 @@ class Marginal:
         if mode is not None and mode.is_found:
             value, by_x, by_z = self.rule(self.hessians, x, mode)
             # The last two terms are what the rest of the way to the mode would add.
-            value += by_z @ mode.step - mode.gradient @ mode.step / 2
+            value += by_z @ mode.step - mode.gradient @ mode.step / 2 - self.joint.log_volume
             point = point._replace(value=value, gradient=by_x - self.joint.mixed(x, mode.z, mode.factor.solve(by_z)))
             if value <= self._anchor[2]:
                 self._anchor = point.x, mode.z + mode.step, value
@@ -107,6 +107,10 @@ class Marginal:
         self._rough = x.copy(), hessian + np.diag((slope - point.gradient) * bend / first)
         return point.value, point.gradient.copy(), self._rough[1]
 
+    @property
+    def last_rough(self) -> np.ndarray:
+        return self._rough[1]
+
     def _is_near(self, x: np.ndarray, reach: float) -> bool:
         """Whether the last rough Hessian is from less than this many standard errors away."""
         move, hessian = x - self._rough[0], self._rough[1]
@@ -152,14 +156,26 @@ class Marginal:
         centre, anchor, columns = self.at(x), self._anchor, []
         if centre.mode is None:
             return np.full(basis.shape, np.nan)
+
+        def slope(move: np.ndarray) -> np.ndarray:
+            assert centre.mode is not None
+            self._anchor = centre.x, centre.mode.z + centre.mode.step, -np.inf
+            return self.at(x + move).gradient
+
         for direction in basis.T:
-            longest = 1e-3 * np.min(self._room(x) / abs(direction))
-            step = min(_CENTRAL_STEP if self.is_small else _FORWARD_STEP, longest)
-            ends = []
-            for sign in (1, -1)[: 1 + self.is_small]:
-                self._anchor = centre.x, centre.mode.z + centre.mode.step, -np.inf
-                ends.append(self.at(x + sign * step * direction).gradient)
-            columns.append((ends[0] - ends[1]) / (2 * step) if self.is_small else (ends[0] - centre.gradient) / step)
+            step = min(_CENTRAL_STEP if self.is_small else _FORWARD_STEP, 1e-3 * np.min(self._room(x) / abs(direction)))
+            for _ in range(8):
+                ahead = (slope(step * direction) - centre.gradient) / step
+                behind = (centre.gradient - slope(-step * direction)) / step if self.is_small else ahead
+                # Where the loss levels off, a standard error reaches far beyond the range of its curvature.
+                bends = np.array([ahead, behind])[:, direction != 0] @ direction[direction != 0]
+                is_short = (step * abs(direction) <= 1e-3 * np.maximum(abs(x), 1)).all()
+                if np.isfinite(bends).all() and (
+                    is_short or (abs(np.log(abs(bends))) < 3).all() or abs(bends).max() < 1e-9
+                ):
+                    break
+                step /= 100
+            columns.append((ahead + behind) / 2)
         self._last, self._anchor = centre, anchor
         return np.array(columns).reshape(basis.shape[::-1]).T
 

@@ -1,6 +1,5 @@
 """Profiles of the marginal likelihood."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,9 @@ class _MarginalSlicer(Slicer):
         self.integration, self.request, self.fit = plan.integration(problem, request.fixed), request, fit
         self.problem, self.x = self.integration.problem, fit.point.x if fit.point else self.integration.start
         self.is_usable, self.is_smooth = fit.converged, False
+        self._held: dict[int, Integration] = {}
         if self.is_usable:
+            self.integration.whiten_flat(self.x)
             self.best = self.integration.maximise(self.x, _TOL, Log(_STEPS))[0].value
             self.require_unchanged(max(self.problem.n_obs, 1) * self.problem.layout.gauge(np, self.x) - self.best, 1e-9)
 
@@ -60,26 +61,21 @@ class _MarginalSlicer(Slicer):
         low, high = leaf.spec.domain.extent(leaf.spec.shape, element - leaf.elements.start)
         nearest = _NEAREST if leaf.spec.domain.elementwise else _NEAREST**1.5  # a variance is a scale squared
         low, high = (end + nearest * (origin - end) if np.isfinite(end) else end for end in (low, high))
-        value, integration = float(np.clip(value, low, high)), self.integration
-        if leaf.spec.domain.elementwise:
-            at = layout.owners()[element]
-            held = np.arange(layout.size) == at
-            start = np.where(
-                held, value, np.where(integration.box.inside(starts[-1]) | ~integration.box.bounded, starts[-1], self.x)
-            )
-            box = integration.box.hold(held, start)
-        else:
+        value, integration, at = float(np.clip(value, low, high)), self.integration, layout.owners()[element]
+        start = np.where(integration.box.inside(starts[-1]) | ~integration.box.bounded, starts[-1], self.x)
+        if not leaf.spec.domain.elementwise:
             try:
-                integration = self._holding(element, value)
+                other = self._holding(element, value)
             except InputError:
                 return np.inf, np.nan, self.x
-            start, box, at = integration.start, integration.box, integration.problem.layout.owners()[element]
-        outcome = integration.maximise(start, _TOL, Log(_STEPS), box)[0]
+            integration, start = self._held.setdefault(element, other), other.start
+        held = np.arange(len(start)) == at
+        start = np.where(held, value, start)
+        outcome = integration.maximise(start, _TOL, Log(_STEPS), integration.box.hold(held, start), is_checked=False)[0]
         if not np.isfinite(outcome.value):
             return np.inf, np.nan, self.x
-        if not leaf.spec.domain.elementwise:
-            return outcome.value - self.best, np.nan, self.x
-        return outcome.value - self.best, integration.loss.gradient(outcome.x)[1][at], outcome.x
+        x = outcome.x if integration is self.integration else self.x
+        return outcome.value - self.best, integration.loss.gradient(outcome.x)[1][at], x
 
     def _holding(self, element: int, value: float) -> Integration:
         """An element of a simplex, an ordered vector or a matrix is held in the coordinates of another layout."""
@@ -88,6 +84,6 @@ class _MarginalSlicer(Slicer):
         values = dict(zip(paths, layout.to_leaves(np, self.x, layout.held), strict=True))
         fixed = {**self.request.fixed, **{paths[i]: values[paths[i]] for i in integration.latents.leaves}}
         other = Layout(problem.structure, values, fixed | {problem.structure.label(element): value}, problem.identified)
-        latents = copy.copy(integration.latents)
-        latents.start = integration.z
-        return Integration(problem.with_layout(other), latents, integration.points)
+        held = Integration(problem.with_layout(other), integration.latents, integration.points)
+        held.z, held.joint.basis = integration.z, integration.joint.basis
+        return held

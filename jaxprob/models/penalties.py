@@ -54,8 +54,13 @@ class _Spreads:
 def _moments(x: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     shares = np.full(len(x), 1 / len(x)) if weights is None else weights / weights.sum()
     if isinstance(x, SparseRows):
-        mean, square = shares @ x.matrix, shares @ x.matrix**2
-        return mean, np.sqrt(np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0))
+        columns = x.matrix.tocsc()
+        columns.sum_duplicates()
+        mean, counts = shares @ columns, np.diff(columns.indptr)
+        at, stored = np.repeat(np.arange(len(mean)), counts), shares[columns.indices]
+        zeros = np.where(counts < len(x), 1 - np.bincount(at, stored, len(mean)), 0).clip(0)
+        spread = np.sqrt(np.bincount(at, stored * (columns.data - mean[at]) ** 2, len(mean)) + zeros * mean**2)
+        return mean, np.where(spread > 1e-12 * abs(mean), spread, 0)
     x = x.reshape(len(x), -1)
     origin, step = np.asarray(x[np.argmax(shares)], float), max(1, 2**17 // max(x.shape[1], 1))
     mean, square = np.zeros((2, x.shape[1]))

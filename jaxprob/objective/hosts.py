@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -73,21 +74,27 @@ class Hosts:
         return np.asarray(np.add.reduce(parts))
 
     def _exchange(self, packed: bytes) -> list[bytes]:
-        from jax.experimental.multihost_utils import process_allgather
-
         try:
-            lengths = np.asarray(process_allgather(np.array([len(packed)], np.int32), tiled=True))
-            padded = np.zeros(1 << int(lengths.max()).bit_length(), np.uint8)  # so that few sizes are compiled
-            padded[: len(packed)] = np.frombuffer(packed, np.uint8)
-            rows = np.asarray(process_allgather(padded))
+            with ThreadPoolExecutor(1) as outside:  # of any trace, since a column may first be read within one
+                return outside.submit(_all_gather, packed).result()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self._error = RuntimeError(f"Another process of the mesh was lost, so this fit cannot go on: {error}")
             raise self._error from None
-        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
+def _all_gather(packed: bytes) -> list[bytes]:
+    from jax.experimental.multihost_utils import process_allgather
+
+    lengths = np.asarray(process_allgather(np.array([len(packed)], np.int32), tiled=True))
+    padded = np.zeros(1 << int(lengths.max()).bit_length(), np.uint8)  # so that few sizes are compiled
+    padded[: len(packed)] = np.frombuffer(packed, np.uint8)
+    return [row[:length].tobytes() for row, length in zip(np.asarray(process_allgather(padded)), lengths, strict=True)]
 
 
 def _disagreement() -> InputError:
-    return InputError("The processes disagree. All must make the same call, with the same model, on their own rows.")
+    return InputError(
+        "The processes disagree. All must make the same call, with the same model and columns, on their own rows."
+    )
 
 
 def _pack(message: Any) -> bytes:

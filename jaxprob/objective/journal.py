@@ -67,7 +67,7 @@ class Journal:
         return found[0]
 
     def read(self, question: Any) -> list[np.ndarray] | None:
-        row = self._file.execute("SELECT arrays FROM records WHERE key = ?", [_digest(question)]).fetchone()
+        row = self._file.execute("SELECT arrays FROM records WHERE key = ?", [digest(question)]).fetchone()
         if row is None:
             return None
         with np.load(io.BytesIO(row[0])) as arrays:
@@ -76,7 +76,7 @@ class Journal:
     def write(self, question: Any, arrays: list[Any]) -> None:
         buffer = io.BytesIO()
         np.savez(buffer, *map(np.asarray, arrays))
-        self._file.execute("REPLACE INTO records VALUES (?, ?)", [_digest(question), buffer.getvalue()])
+        self._file.execute("REPLACE INTO records VALUES (?, ?)", [digest(question), buffer.getvalue()])
         if time.monotonic() > self._committed + _INTERVAL:
             self._file.commit()
             self._committed = time.monotonic()
@@ -94,7 +94,7 @@ def open_journal(path: Any, hosts: Hosts) -> Iterator[Journal | None]:
         yield journal
 
 
-def _digest(question: Any) -> bytes:
+def digest(question: Any) -> bytes:
     hashed = hashlib.blake2b(digest_size=20)
     for part in jax.tree.leaves(question):
         array = np.asarray(part)

@@ -73,7 +73,11 @@ def compiled(
     """
     if any(isinstance(part, Triplets) for part in jax.tree.leaves(arguments, lambda part: isinstance(part, Triplets))):
         # Other rows of a sparse matrix have another number of elements, and so other code.
-        return lambda *given: _compiled(key, function, given, effort, unfused)(*given)
+        def dispatch(*given: Any) -> Any:
+            return _compiled(key, function, given, effort, unfused)(*given)
+
+        vars(dispatch)["out_info"] = _compiled(key, function, arguments, effort, unfused).out_info
+        return dispatch
     return _compiled(key, function, arguments, effort, unfused)
 
 

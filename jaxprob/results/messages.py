@@ -44,7 +44,8 @@ def describe(outcome: Outcome, elements: Elements, structure: Structure, steps: 
                 f"There is no finite maximum from this start: the fit keeps improving as {named(UNBOUNDED)} run"
                 f"{'s' * int((elements.flags == UNBOUNDED).sum() == 1)} to infinity or to a bound, as when a predictor "
                 "separates the outcomes. Add a prior and use map_estimate (in a regression, jp.priors.Jeffreys() gives "
-                "Firth's estimate), or simplify the model. In a nonlinear model, try init= or starts=."
+                "Firth's estimate), or simplify the model. In a nonlinear model, try init= or starts=. A Beta or "
+                "Dirichlet prior with a parameter below 1 is itself infinite at a bound."
             )
         case _, "gradient":
             text = (
