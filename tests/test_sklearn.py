@@ -187,5 +187,5 @@ for use in (lambda: jp.sklearn, lambda: jp.plots.traces({"mu": jp.real((1, 2)).i
         print(str(error).split()[-1])
 """
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert printed.split() == ["set()", "'jaxprob[sklearn]'", "'jaxprob[plot]'"]
+    assert printed.split() == ["set()", "'.[sklearn]'", "'.[plot]'"]
     assert jp.sklearn.Regressor is Regressor

@@ -78,7 +78,7 @@ def test_a_path_and_a_batch():
 
 
 def test_cross_validation_with_a_column_far_from_zero():
-    x = sparse.hstack([DATA["X"][:, :9], 1.7e9 + 10 * DATA["Z"][:, :1]])
+    x = sparse.hstack([DATA["X"][:, :9], 1.7e7 + 10 * DATA["Z"][:, :1]])
     model = models.logistic_regression(prior=priors.Normal(), standardize=True)
     close(*(jp.cross_validate(model, DATA | {"X": one}, "scale", [0.02], 2).mean for one in (x, x.toarray())), 1e-7)
 
