@@ -22,6 +22,7 @@ from jaxprob.tracing.rows import Axes
 from jaxprob.tracing.trace import Trace
 
 _QUICK_WORK = 50_000  # tangent elements below which unoptimised code wins back its compile time many times
+_TINY_ARGUMENT = 256  # elements, likewise
 _READING_COST = 8  # gradients that it takes to read rows from a file
 
 
@@ -122,7 +123,12 @@ class Objective:
     def compile(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A function of this objective's program, looked up only once."""
         if name not in self._extra_kernels:
-            self._extra_kernels[name] = runtime.compiled((name, self.program.key), function, *arguments)
+            size = max(np.size(part) for part in jax.tree.leaves(arguments))
+            is_tiny = size < _TINY_ARGUMENT and not {"scan", "while"} & self.program.operations
+            key = name, self.program.key
+            self._extra_kernels[name] = runtime.compiled(
+                key, function, *arguments, effort="least" if is_tiny else "full"
+            )
         return self._extra_kernels[name]
 
     def with_inputs(self, **changes: Any) -> "Objective":
@@ -256,7 +262,7 @@ class Objective:
         """Over this process's rows."""
         if (parts := self.problem.parts) is None:
             return self._add_up(next(iter(self.feeds())), True, kind, x, *directions)
-        lines = len(directions[0]) if directions else {"predictors": self.size, "diagonal": 1}.get(kind, 0)
+        lines = len(directions[0]) if directions else {"predictors": self.size, "diagonal": 1, "doubts": 1}.get(kind, 0)
         total = np.zeros(2 + self.size * (1 + lines))
         for number, feed in enumerate(self.feeds()):
             total += self._add_up(feed, parts.is_first and not number, kind, x, *directions)
@@ -276,7 +282,7 @@ class Objective:
 
         if len(feed.spans) == 1:
             return run(feed.spans)
-        if feed.devices[0] is None:  # so that the threads do not all compile it
+        if kind not in self._kinds and feed.devices[0] is None:  # so that the threads do not all compile it
             self._kernel(kind, None, point, *directions, self.block(feed, feed.spans[0]))
         is_serial = runtime.needs_serial(self.program.operations)
         return np.asarray(np.add.reduce(runtime.in_parallel(run, feed.spans, dtype, is_serial)))

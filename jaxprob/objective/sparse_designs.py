@@ -107,6 +107,10 @@ class SparseObjective(Objective):
     def diagonal(self, x: np.ndarray) -> np.ndarray | None:
         return self._run("diagonal", x)[2][0] if self.suits else None
 
+    def is_convex(self, x: np.ndarray) -> bool:
+        """Whether the Hessian is plainly a sum of positive semi-definite terms."""
+        return self.suits and not self._run("doubts", x)[2].any()
+
     def _add_up(self, feed: Feed, has_prior: bool, kind: str, x: np.ndarray, *directions: np.ndarray) -> np.ndarray:
         if not self.suits:
             return super()._add_up(feed, has_prior, kind, x, *directions)
@@ -115,9 +119,13 @@ class SparseObjective(Objective):
             block = feed.notes[span] = feed.notes.get(span) or _Block(self, *feed.rows_of(span))
             inputs = self.shared_inputs(None, has_prior and not span.start)
             head = block.move(x, inputs)
-            lines = {"value": list, "gradient": list, "diagonal": block.diagonal, "predictors": block.hessian}.get(
-                kind, block.products
-            )
+            lines = {
+                "value": list,
+                "gradient": list,
+                "diagonal": block.diagonal,
+                "doubts": block.doubts,
+                "predictors": block.hessian,
+            }.get(kind, block.products)
             totals.append(np.concatenate([head, np.ravel(lines(*directions))]))
         return functools.reduce(np.add, totals)
 
@@ -164,6 +172,13 @@ class _Block:
         roots = np.sqrt(abs(np.concatenate([*parts, np.diagonal(self.rows.shared_curvature)])))
         pulled, outer = (self._back(np.full((1, len(self.x)), a), (1 - a) * roots[None])[0] for a in (0.0, 1.0))
         return np.asarray(pulled**2 + abs(outer))
+
+    def doubts(self) -> np.ndarray:
+        """0 where the rows curve upwards in their one predictor, and the prior does in each coordinate by itself."""
+        moves = np.array([np.ones(len(self.x)), np.random.default_rng(0).uniform(1, 2, len(self.x))])
+        diagonal, product = (self._back(move[None], np.zeros((1, len(self.slope))))[0] for move in moves)
+        is_plain = self.cut.width == 1 and (self.rows.curvatures[0] >= 0).all()
+        return np.asarray(~(is_plain & (diagonal >= 0) & np.isclose(product, diagonal * moves[1], 1e-9, 0)), float)
 
     def hessian(self) -> np.ndarray:
         return np.asarray(

@@ -1,5 +1,7 @@
 """The L1 part of a prior, read off its slopes on either side of zero, however it was written."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxprob.objective.arguments import to_working
@@ -45,4 +47,17 @@ def find_l1(loss: Objective, held: np.ndarray) -> L1 | None:
         offsets = chosen * tiny * random.uniform(1, 2, layout.size) * random.choice([-1, 1], layout.size)
         if not np.allclose(jumps(generic, offsets)[chosen], weights[chosen], rtol=1e4 * loss.eps, atol=0):
             return None
-    return L1(mask, tiny, lambda x: jumps(x, mask * tiny), subset_hessian(loss))
+    known: list[Any] = [None, weights]  # the held values at which the weights were last read, and those
+    read = [
+        span
+        for (_, span, free), slot in zip(layout.places, prior.leaves, strict=True)
+        if free is not None and slot in prior.graph.used
+    ]
+    is_steady = all(mask[span].all() for span in read)  # or else the weights may depend on a scale
+
+    def weights_at(x: np.ndarray) -> np.ndarray:
+        if not is_steady or known[0] is not loss.prior_inputs.held:
+            known[:] = loss.prior_inputs.held, jumps(x, mask * tiny)
+        return np.asarray(known[1])
+
+    return L1(mask, tiny, weights_at, subset_hessian(loss))

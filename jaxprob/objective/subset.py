@@ -94,12 +94,14 @@ class _ByColumns:
         return route if route._has_diagonal_prior(loss) else None
 
     def cost(self, count: int) -> float:
-        return 1.0 if self.is_steady else 1 + count**2 / (40 * self.design.shape[1])
+        return 1.0 if self.is_steady else 1 + count**2 / (10 * self.design.shape[1])
 
     def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
         w = x[self.span]
         active = np.flatnonzero(abs(w) > 1e-29)
-        needed = np.union1d(self._wanted(index), active)
+        is_needed = abs(w) > 1e-29
+        is_needed[self._wanted(index)] = True
+        needed = np.flatnonzero(is_needed)
         if self.count > 1.3 * len(needed) + 16:  # many that were tried have left again
             self._keep_columns(needed)
         self._add_columns(needed)

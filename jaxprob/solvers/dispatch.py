@@ -20,6 +20,7 @@ _CHEAP_DENSE = 300  # and for which its eigenvalues cost little at every step
 _COSTLY = 20  # gradients per Hessian
 _FEW_STEPS = 60  # enough for Newton on a convex loss; a larger non-convex one is left to L-BFGS
 _LARGE_DATA_TOL = 5e-6  # each further digit costs a pass over the data, and the last step gives many for free
+_NEAR = 0.3  # standard errors
 
 
 class Result(NamedTuple):
@@ -66,6 +67,8 @@ def solve(
                 return Result(outcome, log, name)
             start = outcome.x
         solver, name, tol = LBFGS(), "LBFGS", LBFGS.tol or 0
+        if hasattr(loss, "diagonal"):  # conjugate gradients are then the quicker, once they are near
+            solver, tol = LBFGS(tol=_NEAR), _LARGE_DATA_TOL
         log.max_steps = log.steps + (solver.max_steps or 0) * (10 if loss.size <= MAX_DENSE else 1)
 
     if isinstance(solver, Newton):

@@ -84,9 +84,12 @@ def run_lbfgs(loss: Loss, box: Box, start: np.ndarray, tol: float | None, memory
 
 
 def newton_step(
-    loss: Loss, x: np.ndarray, gradient: np.ndarray, free: np.ndarray, most: int = _MOST_PRODUCTS
+    loss: Loss, x: np.ndarray, gradient: np.ndarray, free: np.ndarray, most: int = _MOST_PRODUCTS, share: float = 1e-5
 ) -> Solution:
-    """Conjugate gradients on the free coordinates. At negative curvature, the step is that direction instead."""
+    """Conjugate gradients on the free coordinates. At negative curvature, the step is that direction instead.
+
+    They stop when this `share` of the residual is left.
+    """
 
     def product(v: np.ndarray) -> np.ndarray:
         return np.where(free, loss.product(x, np.where(free, v, 0)), 0)
@@ -97,7 +100,7 @@ def newton_step(
     direction = inverse * residual
     size = first = residual @ direction
     for _ in range(most):
-        if size <= 1e-10 * first:
+        if size <= share**2 * first:
             return Solution(step, float(np.sqrt(abs(step @ np.where(free, gradient, 0)))), True)
         bent = product(direction)
         if not direction @ bent > 1e3 * loss.eps * (direction[free] ** 2 @ (1 / inverse[free])):
@@ -120,11 +123,14 @@ def finish(loss: Loss, box: Box, x: np.ndarray, tol: float, log: Log) -> Outcome
             x = landed
             value, gradient = loss.gradient(x)
         pressed = box.pressed(x, gradient)
-        solution = newton_step(loss, x, gradient, ~pressed, _MOST_PRODUCTS if can_go_on else 50)
+        # With the true diagonal to scale them, a few products show the distance, and a few more steps close it.
+        share = 3e-3 if hasattr(loss, "diagonal") else 1e-5
+        solution = newton_step(loss, x, gradient, ~pressed, _MOST_PRODUCTS if can_go_on else 50, share)
         status = "stalled" if log.remaining else "max_steps"
         outcome = Outcome(x, value, status, solution.decrement, at_bound=pressed & ~box.held)
         if solution.decrement <= tol:
-            return _check(loss, box, outcome, gradient, solution)
+            checked = _check(loss, box, outcome, gradient, solution)
+            return checked._replace(x=box.clip(np, x + solution.step)) if can_go_on and tol <= 1e-5 else checked
         if not can_go_on:
             break
         for distance in 0.25 ** np.arange(15):
@@ -157,6 +163,8 @@ def _check(loss: Loss, box: Box, outcome: Outcome, gradient: np.ndarray, solutio
             diverging |= abs(step) > 1e-3 * abs(step).max()
     if diverging.any():
         return outcome._replace(status="unbounded", unbounded=diverging)
+    if hasattr(loss, "is_convex") and loss.is_convex(x):
+        return outcome._replace(status="converged")
     # A saddle's way down may be orthogonal to the gradient, but not to a random vector in the Hessian's range.
     noise = loss.product(x, np.random.default_rng(1).standard_normal(loss.size) * ~pressed)
     if not newton_step(loss, x, noise, ~pressed, 50).is_convex:
