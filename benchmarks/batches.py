@@ -149,7 +149,8 @@ WORKLOADS = {
         {
             "jaxprob, built in": ours_batched(lambda jp: jp.models.logistic_regression()),
             "jaxprob, by hand": ours_batched(by_hand),
-            "vmapped optimistix": vmapped(logistic_member, D + 1),
+            "vmapped optimistix BFGS": vmapped(logistic_member, D + 1),
+            "vmapped optimistix Newton": vmapped(logistic_member, D + 1, method=lambda: by_newton(1e-2)),
             "statsmodels loop": statsmodels_loop(lambda data: zip(data["X"], data["y"], strict=True)),
         },
     ),

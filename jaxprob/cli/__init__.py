@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxprob import __version__, experiments
 from jaxprob.cli import fitting
 from jaxprob.errors import InputError
+from jaxprob.version import __version__
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
@@ -18,6 +18,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from jaxprob import experiments  # which `fit` need not wait for
+
     print(experiments.run(arguments.config, arguments.out, fresh=arguments.fresh, plots=arguments.plots))
     return 0
 

@@ -161,6 +161,12 @@ class Program:
 
     def curvature_kernel(self, x: Array, directions: Array, inputs: Inputs) -> Array:
         """Also the Hessian times each row of `directions`."""
+        if len(directions) * self.largest_value <= _TANGENT_BUDGET and "custom_vjp_call" not in self.operations:
+            # With one batch of tangents there is nothing to reuse, and this is much quicker to trace.
+            first = functools.partial(self.gradient, lambda point: self.loss(point, inputs))
+            along = jax.vmap(lambda move: jax.jvp(first, (x,), (move,), has_aux=True), out_axes=(None, 0, None))
+            gradient, products, (value, log_likelihood) = along(directions)
+            return pack(value, log_likelihood, gradient, products)
         value, log_likelihood, gradient, product = self.differentiate(lambda point: self.loss(point, inputs), x)
         return pack(value, log_likelihood, gradient, map_tangents(product, directions, self.largest_value))
 
