@@ -164,7 +164,7 @@ class Fit(Summarised):
 
     def save(self, path: Any) -> None:
         """Write a small file for `jp.load`, with no training data and no pickle. An old file is replaced whole."""
-        from jaxprob.interop.saved_fits import save  # which is in a higher layer, as it knows the built-in models
+        from jaxprob.interop.saved_fits import save  # which imports this module
 
         save(self, path)
 
