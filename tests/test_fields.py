@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
 import jaxprob as jp
+from jaxprob.fitting.doubts import Doubts
 from jaxprob.objective import runtime
 from jaxprob.objective.plan import plan_objective
 from jaxprob.objective.problem import Problem
@@ -51,8 +52,43 @@ def test_odeint_in_a_whitened_basis_and_under_an_integral():
         loss, x = plan_objective(Problem(model, data, use_prior=False)), np.array([2, 1, 0.4])
         hessian = loss.curvature(x, np.eye(3))[2]  # some compiler options make this loop for ever
         close(hessian[0, 0], np.sum(np.exp(-0.8 * np.arange(1, 5))) / 0.03**2, 1e-6)
-    with pytest.raises(jp.InputError, match=r"three times.*odeint"):
-        jp.empirical_bayes(model, data, integrate="dose", fixed={"volume": 1})
+    try:
+        fit = jp.empirical_bayes(model, data, integrate="dose", fixed={"volume": 1})
+    except jp.InputError as error:  # older versions of JAX cannot differentiate odeint three times
+        assert "three times" in str(error)
+        assert "odeint" in str(error)
+    else:
+        solved = jp.Model(
+            lambda p, d: jp.logpdf.normal(d["y"], p["dose"] * jnp.exp(-p["rate"] * jnp.arange(1, 5)), 0.03),
+            {"dose": 2.0, "rate": 0.4},
+        )
+        close(
+            fit.log_marginal_likelihood,
+            jp.empirical_bayes(solved, data, integrate="dose").log_marginal_likelihood,
+            1e-6,
+        )
+
+
+@pytest.mark.parametrize(
+    ("density", "expected"),
+    [
+        (lambda p, y: jnp.log(p["a"] * jnp.exp(-y * p["b"]) + jnp.exp(-y * p["c"])), True),
+        (lambda p, y: jnp.logaddexp(p["a"] - y * p["b"], -y * p["c"]), True),
+        (lambda p, y: jp.logpdf.mixture([-y * p["b"], -y * p["c"]], [p["a"], 1.0]), True),
+        (lambda p, y: jp.logpdf.normal(y, p["a"] * jnp.exp(-y * p["b"]), p["c"]), False),
+        (lambda p, y: jp.logpdf.normal(y, p["a"] * y / (p["b"] + y), p["c"]), False),
+    ],
+)
+def test_only_a_mixture_is_doubted_for_a_faint_component(density, expected):
+    model = jp.Model(lambda p, data: density(p, data["y"]), dict.fromkeys("abc", jp.positive()))
+    with runtime.precision(np.dtype(float)):
+        assert (Doubts.of(Problem(model, {"y": np.ones(5)}, use_prior=False)) is not None) == expected
+
+
+def test_a_peak_does_not_close_in_on_a_few_events_in_a_batch():
+    (model, _, truth), masses = fields.unbinned(), np.array([fields.unbinned(seed)[1]["m"] for seed in (0, 2, 24, 29)])
+    fits = jp.mle_estimate(model, {"m": jp.batched(masses)})
+    close(fits.log_likelihood, jp.mle_estimate(model, {"m": jp.batched(masses)}, init=truth).log_likelihood)
 
 
 def test_a_wrong_derivative_rule_is_named():

@@ -1,6 +1,7 @@
 """Each structure of the latent Hessian, and each rule of integration, against dense algebra and plain integrals."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +96,9 @@ def test_a_chain_longer_than_the_dense_limit():
         {"step": jp.positive()},
     )
     fit = jp.empirical_bayes(model, {"y": y})
-    smoothed = UnobservedComponents(y, "llevel", use_exact_diffuse=True).smooth(flat(fit.params, "sigma", "step") ** 2)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # statsmodels' own use of NumPy
+        peer = UnobservedComponents(y, "llevel", use_exact_diffuse=True)
+        smoothed = peer.smooth(flat(fit.params, "sigma", "step") ** 2)
     close(fit.log_marginal_likelihood, smoothed.llf + np.log(2 * np.pi) / 2)
     close(fit.params["level"], smoothed.smoothed_state[0], 1e-6)
     close(fit.stderr["level"] ** 2, smoothed.smoothed_state_cov[0, 0], 1e-6)

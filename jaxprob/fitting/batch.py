@@ -129,8 +129,9 @@ def _fit_side_by_side(
 
     def fit_group(kernel: GroupKernel, members: np.ndarray) -> int:
         (ending, piece), problem = kernel.fit(members), kernel.cohort.problem
-        if (doubtful := kernel.doubtful).any():
-            ending = ending._replace(is_sound=ending.is_sound & ~(ending.on_bound & doubtful).any(axis=1))
+        if doubts := kernel.doubts:
+            is_doubted = doubts.are_raised(box, ending.x, ending.on_bound, ending.root)
+            ending = ending._replace(is_sound=ending.is_sound & ~is_doubted)
         weights, extras = problem.weights if piece.weights is None else piece.weights, problem.extras | piece.extras
         robust = None
         if request.covariance in ("sandwich", "clustered"):
@@ -144,7 +145,7 @@ def _fit_side_by_side(
             waiting[kernel].append(members[is_slow])
             for i in np.flatnonzero(~ending.is_sound & ~is_slow):
                 resume = None
-                if not (ending.exit[i] == Exit.NON_FINITE or problem.program.kinks[0] or doubtful.any()):
+                if not (ending.exit[i] == Exit.NON_FINITE or problem.program.kinks[0] or doubts):
                     parts = ending.x, ending.exit, ending.peak, ending.last_step, ending.history[:, : ending.steps[i]]
                     resume = Resume(*(part[i].copy() for part in parts))
                 left.append((kernel.cohort, int(members[i]), resume))

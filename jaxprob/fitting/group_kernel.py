@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.fitting.cohorts import Cohort, Piece
-from jaxprob.fitting.strategy import doubtful_bounds
+from jaxprob.fitting.doubts import Doubts
 from jaxprob.objective import runtime
 from jaxprob.objective.arguments import place, to_working
 from jaxprob.objective.predictor_hessian import predictor_kernel
@@ -82,7 +82,7 @@ class GroupKernel:
             runtime.default_device() if problem.devices else None,
         )
         self._is_bounded = bool((box.bounded | layout.pinned).any())
-        self.doubtful = doubtful_bounds(problem)
+        self.doubts = Doubts.of(problem)
         self._executables: dict[str, Any] = {}
 
     def compile(self) -> None:

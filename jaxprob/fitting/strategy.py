@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from jaxprob.fitting.doubts import MOST_GUESSED, Doubts, is_simple
 from jaxprob.fitting.request import Request
 from jaxprob.objective.blocks import Objective
 from jaxprob.objective.minibatches import Minibatches
-from jaxprob.objective.problem import Problem
 from jaxprob.objective.sparsity import find_l1
 from jaxprob.solvers import Newton, Solver
 from jaxprob.solvers.box import Box
@@ -16,27 +16,10 @@ from jaxprob.solvers.dispatch import Result, solve
 from jaxprob.solvers.protocols import Log, Outcome
 from jaxprob.solvers.rescue import guesses, is_convex, round_kinks, scout
 from jaxprob.solvers.search import search
-from jaxprob.tracing.degree import count_linear_forms
 
 _PLAIN_STEPS = 50  # that a loss with possible kinks gets, to show that they do no harm
 _MOST_ROUNDED = 1000  # parameters
-_MOST_GUESSED = 30
 _SAME_LOSS = 1e-3
-
-
-def is_simple(problem: Problem) -> bool:
-    """Whether the parameters act as a generalised linear model's do, through one linear form and perhaps a scale."""
-    return count_linear_forms(problem.likelihood.graph, problem.program.estimated) <= 2
-
-
-def doubtful_bounds(problem: Problem) -> np.ndarray:
-    """Marks the coordinates that suggest a poor optimum on a bound: two states with one mean, or one never left."""
-    layout = problem.layout
-    in_vector = np.zeros(layout.size, bool)
-    for _, span, _ in layout.variables:
-        in_vector[span] = span.stop - span.start > 1
-    in_vector &= layout.unchosen & (np.isfinite(layout.lower) | np.isfinite(layout.upper))
-    return in_vector & bool(in_vector.any() and layout.size <= _MOST_GUESSED and not is_simple(problem))
 
 
 class Strategy:
@@ -76,10 +59,15 @@ class Strategy:
         """Where a start that nobody chose has led nowhere, look for a better one in the units of the data."""
         outcome, loss, solver = result.outcome, self.loss, self.request.solver
         is_sound = outcome.status == "converged" and outcome.loose is None and outcome.cause != "kink"
-        if is_sound and outcome.at_bound is not None and outcome.at_bound.any():
-            is_sound = not (outcome.at_bound & doubtful_bounds(loss.problem)).any()
+        if (
+            is_sound
+            and outcome.at_bound is not None
+            and outcome.root is not None
+            and (doubts := Doubts.of(loss.problem))
+        ):
+            is_sound = not doubts.are_raised(self.box, outcome.x, outcome.at_bound, outcome.root)
         is_own = solver is not None and (solver.tol is None or solver.keep_iterates or not result.log.remaining)
-        if is_sound or is_own or self.l1 is not None or loss.size > _MOST_GUESSED:
+        if is_sound or is_own or self.l1 is not None or loss.size > MOST_GUESSED:
             return result
         sample, points = loss.sample() or loss, [start, *(self._near(start, seed) for seed in range(2))]
         if (is_simple(loss.problem) and is_convex(sample, self.box, points)) or (
@@ -100,7 +88,7 @@ class Strategy:
         for leaf, span, _ in problem.layout.variables:
             if leaf.spec.domain.elementwise and len(group := np.arange(span.start, span.stop)[movable[span]]):
                 groups += [group, *(group[:, None] if len(group) > 1 else [])]
-        if not groups or problem.layout.size > _MOST_GUESSED:
+        if not groups or problem.layout.size > MOST_GUESSED:
             return None
         entries = [problem.table[name] for name in problem.likelihood.entries if np.size(problem.table[name]) > 1]
         thinned = [np.asarray(values[:: max(1, len(values) // 1000)], float) for values in entries]

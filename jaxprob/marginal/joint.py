@@ -246,7 +246,7 @@ class Joint:
                 if "custom_vjp_call" not in self.program.operations:
                     raise
                 raise InputError(
-                    "empirical_bayes differentiates the model three times, which JAX cannot do for its custom_vjp "
+                    "empirical_bayes differentiates the model three times, which this JAX cannot do for its custom_vjp "
                     "rule, as for that of odeint. Solve the equation with fixed steps in lax.scan, or use jp.sample."
                 ) from error
         return np.asarray(self._kernels[key](*arguments))

@@ -30,6 +30,27 @@ def count_linear_forms(graph: Graph, leaves: list[Slot]) -> int:
     return len(found)
 
 
+def adds_exponentials(graph: Graph, leaves: list[Slot]) -> bool:
+    """Whether multiples of exponentials of the leaves are added up, as in a mixture or a sum of decays."""
+    varying = graph.downstream(leaves)
+    terms: set[Slot] = set()
+    for node in graph.nodes:
+        count = sum(slot in terms for slot in node.inputs)
+        if (node.name == "add" and count > 1) or (node.name in ("reduce_sum", "dot_general") and count):
+            return True
+        if node.name == "custom_jvp_call" and varying.issuperset(node.inputs) and "logaddexp" in _callee(node):
+            return True
+        is_kept = node.name in ("mul", "div", "select_n") or (node.name in _LINEAR and node.name != "sub")
+        if (node.name == "exp" and node.inputs[0] in varying) or (count and is_kept):
+            terms.update(node.outputs)
+    return False
+
+
+def _callee(node: Node) -> str:
+    called = node.params["call_jaxpr"]
+    return str(getattr(called, "jaxpr", called).debug_info.func_name)
+
+
 def polynomial_degree(graph: Graph, variables: Iterable[Slot]) -> float:
     """The output's degree as a polynomial in the variables; infinite if it is not shown to be one."""
     degrees: dict[Slot, float] = dict.fromkeys(variables, 1)
