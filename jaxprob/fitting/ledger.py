@@ -131,11 +131,11 @@ class Ledger:
         """Members with the same steps and flags share one string."""
         flagged = np.unique(np.flatnonzero(elements.flags == AT_BOUND) // max(elements.flags.shape[1], 1))
         kinds = self.steps.copy()
-        kinds[flagged] += (self.steps.max() + 1) * (
-            1 + np.unique(elements.flags[flagged], axis=0, return_inverse=True)[1]
-        )
+        if flagged.size:
+            patterns = np.unique(elements.flags[flagged] == AT_BOUND, axis=0, return_inverse=True)[1]
+            kinds[flagged] += (self.steps.max() + 1) * (1 + patterns)
         examples = np.full(kinds.max() + 1, -1)
-        examples[kinds] = np.arange(len(kinds))
+        examples[kinds[self.is_settled]] = np.flatnonzero(self.is_settled)
         outcome, texts = Outcome(self.x[0], 0.0, "converged", 0.0), np.empty(len(examples), object)
         for i in examples[examples >= 0]:
             member = Elements(elements.values[i], elements.flags[i], None, None)

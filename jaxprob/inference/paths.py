@@ -195,7 +195,7 @@ class Sweep:
             self._hold(value)
             plain = Strategy(self.loss, null, self.request.replace(solver=None))
             x = off_zero(l1, plain.solve(x, None).outcome.x)
-            pull, weights = face(self.box, l1, x, self.loss.gradient(x)[1])[3].max(), l1.weights(x)
+            pull, weights = face(self.box, l1, x, l1.subsets.gradient(x)[1])[3].max(), l1.weights(x)
             self._hold(2 * value)
             power = np.log2(l1.weights(x).sum() / weights.sum())
             if abs(power) < 1e-9 or not 0 < pull < np.inf:

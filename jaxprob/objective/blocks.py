@@ -22,8 +22,16 @@ from jaxprob.tracing.rows import Axes
 from jaxprob.tracing.trace import Trace
 
 _QUICK_WORK = 50_000  # tangent elements below which unoptimised code wins back its compile time many times
-_TINY_ARGUMENT = 256  # elements, likewise
+_TINY_ARGUMENT, _SMALL_ARGUMENT = 2**8, 2**15  # elements, likewise
 _READING_COST = 8  # gradients that it takes to read rows from a file
+
+
+def effort_for(program: Program, arguments: Any) -> str:
+    """How hard to optimise a kernel whose work is a few passes over its arguments."""
+    size = max(np.size(part) for part in jax.tree.leaves(arguments))
+    if size > _SMALL_ARGUMENT or {"scan", "while"} & program.operations:
+        return "full"
+    return "least" if size < _TINY_ARGUMENT else "lean"
 
 
 class Objective:
@@ -106,6 +114,10 @@ class Objective:
         return self._run("curvature", x, to_working(directions))[2]
 
     @property
+    def held(self) -> Any:
+        return self._common.held
+
+    @property
     def prior_inputs(self) -> Inputs:
         return self._common._replace(entries=(), constants=())
 
@@ -123,12 +135,8 @@ class Objective:
     def compile(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A function of this objective's program, looked up only once."""
         if name not in self._extra_kernels:
-            size = max(np.size(part) for part in jax.tree.leaves(arguments))
-            is_tiny = size < _TINY_ARGUMENT and not {"scan", "while"} & self.program.operations
-            key = name, self.program.key
-            self._extra_kernels[name] = runtime.compiled(
-                key, function, *arguments, effort="least" if is_tiny else "full"
-            )
+            effort = effort_for(self.program, arguments)
+            self._extra_kernels[name] = runtime.compiled((name, self.program.key), function, *arguments, effort=effort)
         return self._extra_kernels[name]
 
     def with_inputs(self, **changes: Any) -> "Objective":
@@ -184,7 +192,7 @@ class Objective:
         if self.problem.prior is None:
             return self.log_posterior(x, value)
         if self._last is None or not np.array_equal(self._last[0], x):
-            if self.hessian_cost > 1 and np.isfinite(value):  # spare a pass over the rows
+            if not self._is_tiny and np.isfinite(value):  # spare a pass over the rows
                 return self.penalty(x)[0] - value
             self.value(x)
         assert self._last is not None

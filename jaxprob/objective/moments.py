@@ -55,7 +55,7 @@ def match_moments(
     spread[: varies.size, varies] = np.sqrt(width) * factor.T * scale[varies]
     points = centre + mean + np.concatenate([spread, -spread])
     matched = {
-        name: points[:, left:right].reshape(-1, *values.shape[1:])
+        name: points[:, left:right].copy().reshape(-1, *values.shape[1:])
         for (name, values), left, right in zip(columns.items(), edges[:-1], edges[1:], strict=True)
     }
     return matched, np.full(2 * width, mass / (2 * width))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxprob.objective.arguments import to_working
 from jaxprob.objective.blocks import Objective
-from jaxprob.objective.subset import subset_hessian
+from jaxprob.objective.subset import subsets_of
 from jaxprob.solvers.box import Box
 from jaxprob.solvers.protocols import L1, tiny_for
 
@@ -56,8 +56,8 @@ def find_l1(loss: Objective, held: np.ndarray) -> L1 | None:
     is_steady = all(mask[span].all() for span in read)  # or else the weights may depend on a scale
 
     def weights_at(x: np.ndarray) -> np.ndarray:
-        if not is_steady or known[0] is not loss.prior_inputs.held:
-            known[:] = loss.prior_inputs.held, jumps(x, mask * tiny)
+        if not is_steady or known[0] is not loss.held:
+            known[:] = loss.held, jumps(x, mask * tiny)
         return np.asarray(known[1])
 
-    return L1(mask, tiny, weights_at, subset_hessian(loss))
+    return L1(mask, tiny, weights_at, subsets_of(loss))

@@ -1,4 +1,4 @@
-"""The Hessian over some of the coordinates, for sparse fits. No number of them compiles anything."""
+"""Derivatives where most coordinates are zero, for sparse fits. No number of the others compiles anything."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +12,17 @@ from jaxprob.data.sparse import SparseRows
 from jaxprob.objective import runtime
 from jaxprob.objective.arguments import to_working
 from jaxprob.objective.blocks import Objective
-from jaxprob.objective.program import Inputs, Program, pack, weigh
-from jaxprob.solvers.protocols import SubsetHessian
-from jaxprob.tracing.graph import Node
+from jaxprob.objective.program import Inputs
+from jaxprob.objective.split_rows import SplitRows
+from jaxprob.solvers.protocols import Subsets
 
 _CHUNK = 32  # Hessian-vector products in one call
 _MOST_OTHERS = 32  # coordinates besides the coefficients
+_ZERO = 1e-29  # a coefficient at zero stands a hair to one side
+_LEAST_PER_THREAD = 2**21  # elements of a product
 
 
-def subset_hessian(loss: Objective) -> SubsetHessian:
+def subsets_of(loss: Objective) -> Subsets:
     return _ByColumns.attempt(loss) or _ByProducts(loss)
 
 
@@ -28,7 +30,7 @@ class _ByProducts:
     """For any likelihood: the Hessian times the wanted unit vectors."""
 
     def __init__(self, loss: Objective) -> None:
-        self.loss = loss
+        self.loss, self.gradient = loss, loss.gradient
 
     def cost(self, count: int) -> float:
         return 1.0 if self.loss.hessian_cost == 1 else 1 + count / 3
@@ -53,10 +55,16 @@ class _ByColumns:
     and otherwise serve as an estimate.
     """
 
-    def __init__(
-        self, loss: Objective, design: Any, span: slice, kernel: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    ) -> None:
-        self.design, self.span, self.kernel, self.size = design, span, kernel, loss.size
+    def __init__(self, loss: Objective, name: str, span: slice) -> None:
+        self.loss, self.span, self.rows, self.size = loss, span, SplitRows(loss, name, span), loss.size
+        self.design = design = loss.columns[name]
+        problem = loss.problem
+        is_local = runtime.on_cpu() and len(problem.devices) <= 1 and problem.journal is None
+        self._has_blas = is_local and isinstance(design, np.ndarray) and design.flags.forc and design.dtype == float
+        count = min(design.size // _LEAST_PER_THREAD + 1, runtime.core_count())
+        self._runs = [slice(i * len(design) // count, (i + 1) * len(design) // count) for i in range(count)]
+        self._predicted: tuple[np.ndarray, np.ndarray] = np.empty(0), np.empty(0)  # some w, and X @ w
+        self._last: Any = None, None, None  # held values, a point, and the loss with its gradient
         self.others = np.r_[: span.start, span.stop : loss.size]
         self.columns: Any = np.empty((0, len(design)))  # those seen so far, as rows
         self.position, self.count = np.full(design.shape[1], -1), 0
@@ -88,26 +96,49 @@ class _ByColumns:
             or loss.size - design.shape[1] > _MOST_OTHERS
         ):
             return None
-        route = (_BySparseColumns if isinstance(design, SparseRows) else cls)(
-            loss, design, span, _row_kernel(loss, names[0], span)
-        )
+        route = (_BySparseColumns if isinstance(design, SparseRows) else cls)(loss, names[0], span)
         return route if route._has_diagonal_prior(loss) else None
 
     def cost(self, count: int) -> float:
         return 1.0 if self.is_steady else 1 + count**2 / (10 * self.design.shape[1])
 
+    def gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """By BLAS, which is several times faster than XLA at one product with a matrix."""
+        if not self._has_blas:
+            return self.loss.gradient(x)
+        if self._last[0] is not self.loss.held or not np.array_equal(self._last[1], x):
+            value, slopes = self.rows.gradient(x, self._predictor(x))
+            gradient, by_row = slopes[: self.size].copy(), slopes[self.size :]
+            gradient[self.span] += np.add.reduce(self._by_runs(lambda run: by_row[run] @ self.design[run]))
+            if not np.isfinite(gradient).all():  # the objective looks for the cause in the data
+                return self.loss.gradient(x)
+            self._last = self.loss.held, x.copy(), (value, gradient)
+        return self._last[2][0], self._last[2][1].copy()
+
+    def _by_runs(self, function: Callable[[slice], np.ndarray]) -> list[np.ndarray]:
+        return runtime.in_parallel(lambda own: function(own[0]), self._runs, np.dtype(float))
+
+    def _predictor(self, x: np.ndarray) -> np.ndarray:
+        w = np.where(abs(x[self.span]) > _ZERO, x[self.span], 0)
+        if not np.array_equal(w, self._predicted[0]):
+            active = np.flatnonzero(w)
+            if self._has_blas and 2 * max(len(active), self.count) > len(w):  # then X alone need stay in cache
+                predictor = np.concatenate(self._by_runs(lambda run: self.design[run] @ w))
+            else:
+                self._add_columns(active)
+                spread = np.zeros(self.count)
+                spread[self.position[active]] = w[active]
+                predictor = spread @ self.columns[: self.count]
+            self._predicted = w, predictor
+        return self._predicted[1]
+
     def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray:
-        w = x[self.span]
-        active = np.flatnonzero(abs(w) > 1e-29)
-        is_needed = abs(w) > 1e-29
+        is_needed = abs(x[self.span]) > _ZERO
         is_needed[self._wanted(index)] = True
-        needed = np.flatnonzero(is_needed)
-        if self.count > 1.3 * len(needed) + 16:  # many that were tried have left again
-            self._keep_columns(needed)
-        self._add_columns(needed)
-        spread = np.zeros(self.count)
-        spread[self.position[active]] = w[active]
-        self.by_x, self.by_row = np.split(self.kernel(x, spread @ self.columns[: self.count]), [self.size], axis=1)
+        if self.count > 1.3 * np.count_nonzero(is_needed) + 16:  # many that were tried have left again
+            self._keep_columns(np.flatnonzero(is_needed))
+        curvature = self.rows.curvature(x, self._predictor(x))
+        self.by_x, self.by_row = curvature[:, : self.size], curvature[:, self.size :]
         weights, self.border = self.by_row[0], np.empty((len(self.others), 0))
         self.factor = weights.sum() / self.weights.sum()
         self.is_steady = (
@@ -216,42 +247,3 @@ class _BySparseColumns(_ByColumns):
         if (done := len(self.gram)) < self.count:
             border = ((self.columns[done:] * self.weights).tocsr() @ self.columns.T).toarray()
             self.gram = np.block([[self.gram, border[:, :done].T], [border]])
-
-
-def _row_kernel(loss: Objective, design: str, span: slice) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """(x, X @ w) -> the Hessian in both, times: ones in the rows, ones in w, and each other coordinate."""
-    problem = loss.problem
-    is_matched = loss.columns[design] is not problem.table[design]
-    traced = loss.program.likelihood if is_matched or not loss.is_blocked else problem.likelihood
-    program = Program(problem.layout, traced, problem.prior)
-    dot: Node = next(node for node in traced.graph.nodes if traced.entries[design] in node.inputs)
-    entries = [
-        np.empty(0) if name == design else loss.columns.get(name, problem.table[name]) for name in traced.entries
-    ]
-    inputs, size = problem.inputs(traced, entries, loss.weights), loss.size
-    moves = np.zeros((2 + size - (span.stop - span.start), size))
-    moves[1, span] = moves[np.arange(2, len(moves)), np.r_[: span.start, span.stop : size]] = 1
-
-    def kernel(x: Array, predictor: Array, moves: Array, inputs: Inputs) -> Array:
-        def split_loss(point: tuple[Array, Array]) -> tuple[Array, None]:
-            rows = traced.graph.evaluate(program.known(point[0], inputs) | {dot.outputs[0]: point[1]})[0]
-            return program.penalty(point[0], inputs) - weigh(rows, inputs.weights).sum(), None
-
-        product = program.differentiate(split_loss, (x, predictor)).product
-        in_rows = (jnp.arange(len(moves)) == 0).astype(x.dtype)
-        return jax.vmap(lambda move, row: pack(*product((move, row * jnp.ones_like(predictor)))))(moves, in_rows)
-
-    executable: list[Any] = []
-
-    def call(x: np.ndarray, predictor: np.ndarray) -> np.ndarray:
-        arguments = (
-            to_working(x),
-            to_working(predictor),
-            to_working(moves),
-            inputs._replace(held=loss.prior_inputs.held),
-        )
-        if not executable:
-            executable.append(runtime.compiled(("row curvature", program.key), kernel, *arguments))
-        return np.asarray(executable[0](*arguments), float)
-
-    return call

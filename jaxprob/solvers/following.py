@@ -1,7 +1,7 @@
 """From one optimum of an L1 problem to that of a slightly different one, in a few plain Newton steps.
 
-Near the answer no trust region is needed, and one Cholesky factor per step does. On any sign of trouble this gives up,
-and the careful search takes over.
+Near the answer no trust region is needed, and one Cholesky factor does for a step or two. On any sign of trouble this
+gives up, and the careful search takes over.
 """
 
 import numpy as np
@@ -12,14 +12,16 @@ from jaxprob.solvers.sparse import face, off_zero
 
 _MOST_STEPS = 30
 _SLOW = 0.2  # the share of the distance that a step may leave, before an estimated Hessian is replaced
+_NEAR = 30.0  # times the tolerance, that the squared distance must be within for an exact factor to serve again
 
 
 def follow(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, log: Log) -> Outcome | None:
     """The optimum, certified by the optimality conditions of every coordinate; or None."""
     x, behind, lowest, distance, is_slow, was_exact = off_zero(l1, start), None, np.inf, np.inf, False, False
-    is_smooth = ~l1.mask & ~box.held
+    is_smooth, is_free = ~l1.mask & ~box.held, ~box.bounded | box.held
+    factor, is_factored = None, np.zeros(len(x), bool)
     for _ in range(min(_MOST_STEPS, log.remaining)):
-        value, gradient = loss.gradient(x)
+        value, gradient = l1.subsets.gradient(x)
         if not value <= lowest + 8 * loss.eps * abs(value) or not np.isfinite(gradient[~box.held].sum()):
             if behind is None:
                 return None
@@ -30,15 +32,19 @@ def follow(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, log: Log
         entering = np.flatnonzero(pull > 1)
         room = max(10, int(is_active.sum()) // 8)
         is_active[entering[np.argsort(-pull[entering])[:room]]] = True
-        index = np.flatnonzero(is_active)
-        was_exact = (is_slow and not was_exact) or l1.hessian.cost(len(index)) <= 3
-        hessian = (l1.hessian.exact if was_exact else l1.hessian.estimate)(x, index)
-        found = _step(hessian, gradient[index], x[index], l1.mask[index], l1.tiny)
+        # The last factor serves for the same coordinates, unless an exact one would save a step.
+        is_cheap = l1.subsets.cost(int(is_active.sum())) <= 3
+        if factor is None or is_slow or (is_active > is_factored).any() or (is_cheap and distance**2 > _NEAR * tol):
+            is_factored, index = is_active, np.flatnonzero(is_active)
+            was_exact = (is_slow and not was_exact) or is_cheap
+            if (factor := _factor((l1.subsets.exact if was_exact else l1.subsets.estimate)(x, index))) is None:
+                return None
+        found = _step(factor, gradient[index], x[index], l1.mask[index], l1.tiny)
         if found is None:
             return None
         behind, lowest, x = x, value, x.copy()
         x[index] += found[0]
-        if not (box.inside(x) | ~box.bounded | box.held).all():
+        if not (box.inside(x) | is_free).all():
             return None
         x, is_slow, distance = off_zero(l1, x), found[1] > _SLOW * distance and entering.size <= 1, found[1]
         log.record(x, value)
@@ -47,20 +53,28 @@ def follow(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, log: Log
     return None
 
 
+def _factor(hessian: np.ndarray) -> np.ndarray | None:
+    """Cholesky's, in the lower triangle; None unless the Hessian is clearly definite."""
+    from scipy.linalg.lapack import dpotrf
+
+    if not hessian.size:
+        return hessian
+    diagonal = np.diagonal(hessian).copy()
+    factor, failed = dpotrf(hessian.T, lower=1, clean=0, overwrite_a=1)
+    return None if failed or (np.diagonal(factor) ** 2 < 1e-10 * diagonal).any() else np.asarray(factor)
+
+
 def _step(
-    hessian: np.ndarray, gradient: np.ndarray, x: np.ndarray, is_signed: np.ndarray, tiny: float
+    factor: np.ndarray, gradient: np.ndarray, x: np.ndarray, is_signed: np.ndarray, tiny: float
 ) -> tuple[np.ndarray, float] | None:
     """The minimum of the quadratic model with no signed coordinate crossing zero, and its distance in standard errors.
 
     Coordinates that would cross are stopped at zero through their few columns of the inverse, with no new factor.
     """
-    from scipy.linalg.lapack import dpotrf, dpotrs
+    from scipy.linalg.lapack import dpotrs
 
     if not len(x):
         return x, 0.0
-    factor, failed = dpotrf(hessian.T, lower=1, clean=0)
-    if failed or (np.diagonal(factor) ** 2 < 1e-10 * np.diagonal(hessian)).any():
-        return None
     newton = step = -dpotrs(factor, gradient, lower=1)[0]
     stopped, columns, released = np.zeros(0, int), np.zeros((len(x), 0)), 0
     for _ in range(50):

@@ -46,8 +46,10 @@ class Minibatches(Protocol):
     def from_tree(self, tree: Any) -> Any: ...
 
 
-class SubsetHessian(Protocol):
-    """The Hessian over the coordinates in `index`. An estimate may reuse earlier work."""
+class Subsets(Protocol):
+    """The loss where most coordinates are zero. Hessians are over those in `index`; an estimate reuses earlier work."""
+
+    def gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]: ...
 
     def cost(self, count: int) -> float: ...
     def exact(self, x: np.ndarray, index: np.ndarray) -> np.ndarray: ...
@@ -60,7 +62,7 @@ class L1(NamedTuple):
     mask: np.ndarray
     tiny: float  # stands for zero, on one side or the other
     weights: Callable[[np.ndarray], np.ndarray]  # at a point, since they may depend on a scale
-    hessian: SubsetHessian
+    subsets: Subsets
 
 
 def tiny_for(eps: float) -> float:

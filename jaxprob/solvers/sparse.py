@@ -24,8 +24,8 @@ class Restricted:
     """The loss as a function of some coordinates."""
 
     def __init__(self, loss: Loss, l1: L1, x: np.ndarray, index: np.ndarray) -> None:
-        self.loss, self.l1, self.x, self.index = loss, l1, x, index
-        self.size, self.eps, self.hessian_cost = len(index), loss.eps, l1.hessian.cost(len(index))
+        self.l1, self.x, self.index = l1, x, index
+        self.size, self.eps, self.hessian_cost = len(index), loss.eps, l1.subsets.cost(len(index))
 
     def embed(self, point: np.ndarray) -> np.ndarray:
         x = self.x.copy()
@@ -36,11 +36,11 @@ class Restricted:
         return self.gradient(point)[0]
 
     def gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = self.loss.gradient(self.embed(point))
+        value, gradient = self.l1.subsets.gradient(self.embed(point))
         return value, gradient[self.index]
 
     def hessian(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        hessian = self.l1.hessian.exact(self.embed(point), self.index)
+        hessian = self.l1.subsets.exact(self.embed(point), self.index)
         return *self.gradient(point), hessian
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -79,11 +79,11 @@ def search_sparse(loss: Loss, box: Box, l1: L1, start: np.ndarray, tol: float, l
     for _ in range(_MOST_PASSES):
         found = _find_support(loss, box, l1, x, tol, log)
         if found is None:
-            return Outcome(np.where(abs(x) <= l1.tiny, 0, x), loss.gradient(x)[0], "non_finite", np.nan)
+            return Outcome(np.where(abs(x) <= l1.tiny, 0, x), l1.subsets.gradient(x)[0], "non_finite", np.nan)
         x, orthant, is_optimal = found
         is_zero = l1.mask & (abs(x) <= l1.tiny)
         support = np.flatnonzero(~is_zero & ~box.held)
-        outcome = Outcome(x, loss.gradient(x)[0], "converged", 0.0, np.zeros((len(x), 0)))
+        outcome = Outcome(x, l1.subsets.gradient(x)[0], "converged", 0.0, np.zeros((len(x), 0)))
         if support.size:
             before, outcome = outcome.value, _settle_support(Restricted(loss, l1, x, support), orthant, start, tol, log)
             x = outcome.x
@@ -105,7 +105,7 @@ def _find_support(
     state: State | None = None
     is_tight, before = False, np.inf
     while True:
-        value, gradient = loss.gradient(x)
+        value, gradient = l1.subsets.gradient(x)
         if not np.isfinite(value + gradient[~box.held].sum()):
             return None
         orthant, x, gradient, pull = face(box, l1, x, gradient)
@@ -122,7 +122,7 @@ def _find_support(
             continue
         part, inner = Restricted(loss, l1, x, np.flatnonzero(chosen)), Box(*(bound[chosen] for bound in orthant))
         settings = settings_for(part, inner, tol if is_tight else max(tol, _ROUGH), watchful=False)
-        estimate = l1.hessian.estimate(x, part.index) if part.hessian_cost > 2 else None
+        estimate = l1.subsets.estimate(x, part.index) if part.hessian_cost > 2 else None
         options: Any = {"estimate": estimate, "end_exact": False, "searching": state is None}
         state = descend(part, inner, settings, x[chosen], log, to_coordinates=part.embed, **options)
         if state.exit == Exit.NON_FINITE:
