@@ -1,6 +1,6 @@
 """`python -m jaxprob`."""
 
-from jaxprob.cli import main
+from jaxprob.cli import launch
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(launch())

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -56,3 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxprob: interrupted.", file=sys.stderr)
         return _INTERRUPTED
+
+
+def launch() -> int:
+    """`main`, for a process that ends with it. Searching the imported libraries for garbage would add a quarter."""
+    gc.freeze()
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    return status

@@ -18,7 +18,8 @@ from jaxprob.objective.problem import Problem
 from jaxprob.solvers import SGD, Optax
 from jaxprob.tracing.rows import DependentRows
 
-_WORTH_MERGING = 0.15  # the share of all rows that may be added as padding, to compile one kernel fewer
+# The padding that is worth one kernel fewer to compile: a share of all rows, or as many as take a few milliseconds.
+_WORTH_MERGING, _FEW_ROWS = 0.15, 2**17
 
 
 def grouped_cohorts(request: Request) -> tuple[np.ndarray, list[Cohort], Problem]:
@@ -74,7 +75,7 @@ def padded_lengths(sizes: np.ndarray) -> np.ndarray:
     steps = np.unique(lengths)
     for length, longer in itertools.pairwise(steps):
         added = np.count_nonzero(lengths == length) * (longer - length)
-        if added <= _WORTH_MERGING * sizes.sum() and lengths.sum() + added <= 2 * sizes.sum():
+        if added <= max(_WORTH_MERGING * sizes.sum(), _FEW_ROWS) and lengths.sum() + added <= 2 * sizes.sum():
             lengths[lengths == length] = longer
     return lengths
 

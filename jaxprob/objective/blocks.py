@@ -40,6 +40,8 @@ class Objective:
     A likelihood that was traced on another number of rows has them independent, and is fed a block at a time.
     """
 
+    _is_sample = False
+
     def __init__(self, problem: Problem, likelihood: Trace, axes: Axes | None = None, rows: Rows | None = None) -> None:
         """`rows` replace the problem's."""
         self.problem, self.axes = problem, axes
@@ -212,7 +214,7 @@ class Objective:
             sample._take([Rows(self.columns, self.weights).sample(count)], count)
         else:
             return None
-        vars(sample)["_sample"] = None
+        vars(sample).update(_sample=None, _is_sample=True)
         return sample
 
     def feeds(self) -> Iterable[Feed]:
@@ -288,12 +290,19 @@ class Objective:
         def run(spans: Sequence[range]) -> np.ndarray:
             return functools.reduce(np.add, map(call, spans[1:]), np.array(call(spans[0]), np.float64))
 
+        if kind not in self._kinds and (len(feed.spans) > 1 or self._is_sample) and feed.devices[0] is None:
+            self._compile_ahead(kind, point, directions, self.block(feed, feed.spans[0]))
         if len(feed.spans) == 1:
             return run(feed.spans)
-        if kind not in self._kinds and feed.devices[0] is None:  # so that the threads do not all compile it
-            self._kernel(kind, None, point, *directions, self.block(feed, feed.spans[0]))
         is_serial = runtime.needs_serial(self.program.operations)
         return np.asarray(np.add.reduce(runtime.in_parallel(run, feed.spans, dtype, is_serial)))
+
+    def _compile_ahead(self, kind: str, point: np.ndarray, directions: Sequence[np.ndarray], block: Inputs) -> None:
+        """So that the threads do not all compile it. Gradients follow a costly Hessian, so they compile beside it."""
+        tasks = [lambda: self._kernel(kind, None, point, *directions, block)]
+        if not self._kernels and kind in ("predictors", "curvature") and (self._is_sample or self.hessian_cost > 2):
+            tasks.append(lambda: self._kernel("gradient", None, point, block))
+        runtime.together(tasks, self.problem.dtype)
 
     def _kernel(self, kind: str, device: Any, *arguments: Any) -> Any:
         key = kind, device, arguments[-1].weights is None, *(array.shape for array in arguments[1:-1])

@@ -28,6 +28,7 @@ R = TypeVar("R")
 
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = threading.Lock()
+_tracing = threading.RLock()  # threads would only take turns at it, and each would start to compile later
 
 
 def to_dtype(dtype: Any) -> np.dtype:
@@ -87,7 +88,8 @@ def _compiled(key: Hashable, function: Callable[..., Any], arguments: Any, effor
     key = key, tree, signature, default_device(), jax.dtypes.canonicalize_dtype(float), effort, unfused
 
     def build() -> Any:
-        lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
+        with _tracing:
+            lowered = jax.jit(lambda *args: function(*args)).lower(*arguments)  # a new function, so no cached trace
         options: dict[str, Any] = {"xla_disable_hlo_passes": "fusion"} if unfused and on_cpu() else {}
         return _compile_quickly(lowered, options, effort) if effort != "full" and on_cpu() else lowered.compile(options)
 
@@ -182,6 +184,11 @@ def in_parallel(
         return [function(items)]
     runs = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
     return list(_pool().map(_in_this_scope(function, dtype), runs))
+
+
+def together(tasks: Sequence[Callable[[], R]], dtype: np.dtype) -> list[R]:
+    """Compile several kernels at once, the slowest first: XLA does its part without Python's lock."""
+    return [result for run in in_parallel(lambda run: [task() for task in run], tasks, dtype) for result in run]
 
 
 def for_each(

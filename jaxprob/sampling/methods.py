@@ -1,8 +1,7 @@
 """The three ways to draw, each from a surveyed density to points and what is wrong with them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,12 +84,6 @@ def _require_small(density: Density, what: str, instead: str) -> None:
         raise InputError(f"{what} takes at most {_MOST_DENSE:,} parameters, not {density.size:,}. Use {instead}.")
 
 
-def _together(density: Density, *tasks: Callable[[], Any]) -> list[Any]:
-    """Compile several kernels at once: XLA does its part without Python's lock."""
-    runs = runtime.in_parallel(lambda run: [task() for task in run], tasks, density.dtype)
-    return [result for run in runs for result in run]
-
-
 def draw_nuts(density: Density, options: Options, random: np.random.Generator) -> Drawn:
     size, depth = density.size, options.max_tree_depth or 10
     data_size = sum(np.size(entry) for entry in density.given.inputs.entries)
@@ -99,11 +92,11 @@ def draw_nuts(density: Density, options: Options, random: np.random.Generator) -
     if dense := mass == "dense":
         _require_small(density, 'mass="dense"', 'mass="low-rank"')
     with_hessian = dense or is_cheap
-    kernel, _ = _together(
-        density,
+    tasks = (
         lambda: nuts.compile_kernel(density, mass, depth),
         lambda: (density.gradient_kernel, with_hessian and density.curvature_kernel),
     )
+    kernel, _ = runtime.together(tasks, density.dtype)
     found, troubles = _look(density, random, with_hessian)
     starts = dispersed_starts(density, found, options.chains, random)
     if found.guides:
