@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
 import jaxprob as jp
+from jaxprob import logpdf
 from jaxprob.fitting.doubts import Doubts
 from jaxprob.objective import runtime
 from jaxprob.objective.plan import plan_objective
@@ -96,3 +97,27 @@ def test_a_wrong_derivative_rule_is_named():
     square.defvjp(lambda x: (x**2, x), lambda x, cotangent: (cotangent * (2 * x + 30),))
     with pytest.warns(jp.FitWarning, match="gradient disagrees with differences"):
         jp.mle_estimate(jp.Model(lambda p, _: -square(p["x"]), {"x": 1.0}))
+
+
+def test_a_mixture_whose_free_scale_starts_far_below_the_noise():
+    random = np.random.default_rng(1)
+    data = {"y": 1e4 * random.normal(np.where(random.random(300) < 0.2, random.normal(0, 4, 300), 0))}
+
+    def log_likelihood(p, d):
+        scales = jnp.sqrt(jnp.array([100.0, p["tau"]]) ** 2 + 1e8)
+        weights = jnp.log(jnp.array([1 - p["share"], p["share"]]))
+        return jax.nn.logsumexp(weights + logpdf.normal(d["y"][:, None], 0.0, scales), 1)
+
+    model = jp.Model(log_likelihood, {"share": jp.unit_interval(), "tau": jp.positive()})
+    fit, informed = jp.mle_estimate(model, data), jp.mle_estimate(model, data, init={"share": 0.2, "tau": 4e4})
+    close(flat(fit.params) / flat(informed.params), 1, 1e-6)
+    close(flat(fit.stderr) / flat(informed.stderr), 1, 1e-5)
+
+
+def test_a_harmless_abs_does_not_hide_a_parameter_that_is_not_identified():
+    model = jp.Model(
+        lambda p, d: logpdf.normal(d["y"], p["share"] + d["x"] * jnp.abs(p["extra"])),
+        {"share": jp.unit_interval(), "extra": jp.real(init=1.0)},
+    )
+    with pytest.warns(jp.FitWarning, match="extra"):
+        assert jp.mle_estimate(model, {"x": [0.0, 0.0], "y": [-1.0, -2.0]}).flags["extra"] == "not_identified"

@@ -59,20 +59,16 @@ class Strategy:
         """Where a start that nobody chose has led nowhere, look for a better one in the units of the data."""
         outcome, loss, solver = result.outcome, self.loss, self.request.solver
         is_sound = outcome.status == "converged" and outcome.loose is None and outcome.cause != "kink"
-        if (
-            is_sound
-            and outcome.at_bound is not None
-            and outcome.root is not None
-            and (doubts := Doubts.of(loss.problem))
-        ):
+        doubts = Doubts.of(loss.problem)
+        if is_sound and doubts and outcome.at_bound is not None and outcome.root is not None:
             is_sound = not doubts.are_raised(self.box, outcome.x, outcome.at_bound, outcome.root)
         is_own = solver is not None and (solver.tol is None or solver.keep_iterates or not result.log.remaining)
         if is_sound or is_own or self.l1 is not None or loss.size > MOST_GUESSED:
             return result
         sample, points = loss.sample() or loss, [start, *(self._near(start, seed) for seed in range(2))]
-        if (is_simple(loss.problem) and is_convex(sample, self.box, points)) or (
-            starts := self.guesses(start, False)
-        ) is None:
+        if not doubts and is_simple(loss.problem) and is_convex(sample, self.box, points):
+            return result
+        if (starts := self.guesses(start, False)) is None:
             return result
         better = scout(sample, self.box, starts, sample.value(outcome.x) if np.isfinite(outcome.value) else np.inf)
         if better is None:
@@ -116,12 +112,14 @@ class Strategy:
 
     def _is_smooth(self, outcome: Outcome) -> bool:
         """Whether the fit converged, and one standard error away the loss has risen about as its Hessian says."""
-        if outcome.status != "converged" or outcome.root is None or not outcome.root.size:
+        if outcome.status != "converged" or outcome.root is None:
             return outcome.status == "converged" and outcome.loose is None
         if outcome.loose is not None:  # a repeated column is level both ways; between two kinks it is not
             ends = (outcome.x + sign * 1e3 * outcome.loose.sum(axis=1) for sign in (1, -1))
             if all(self.loss.value(self.box.clip(np, end)) > outcome.value + 1e-3 for end in ends):
                 return False
+        if not outcome.root.size:
+            return True
         move = outcome.root.sum(axis=1) / np.sqrt(outcome.root.shape[1]) / 2
         rises = [self.loss.value(self.box.clip(np, outcome.x + sign * move)) - outcome.value for sign in (1, -1)]
         return not min(rises) > 3 / 8

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxprob.tracing.graph import Graph, Node, Slot
 
@@ -59,18 +60,26 @@ def _gap(graph: Graph, node: Node, known: dict[Slot, Any]) -> Any:
 
 def _argument(graph: Graph, node: Node) -> tuple[tuple[Slot, ...], Callable[..., Any]] | None:
     """The values, and the function of them, that changes sign at an operation's kink; None if it has none."""
-    if node.name == "abs" and not node.is_smooth and not _is_only_tested(graph, node):
-        return node.inputs, lambda a: a
     if node.is_smooth:
         return None
+    if node.name == "abs" and not _is_only_tested(graph, node) and not _is_positive(graph, node.inputs[0]):
+        return node.inputs, lambda a: a
     if node.name == "sign" or (node.name == "custom_jvp_call" and [n.name for n in node.inner()[0].nodes] == ["max"]):
         return node.inputs[-1:], lambda a: a
-    if node.name in ("max", "min"):
+    if node.name in ("max", "min") and not any(np.isinf(graph.literals.get(slot, 0)).all() for slot in node.inputs):
         return node.inputs, lambda a, b: a - b
     test = graph.producers.get(node.inputs[0]) if node.name in ("select_n", "convert_element_type") else None
     if test and test.name in _COMPARISONS and not test.is_smooth and graph.is_float(test.inputs[0]):
         return test.inputs, lambda a, b: _COMPARISONS[test.name] * (a - b)
     return None
+
+
+def _is_positive(graph: Graph, slot: Slot) -> bool:
+    """As a sum of exponentials is, in `logsumexp`."""
+    node = graph.producers.get(slot)
+    return node is not None and (
+        node.name == "exp" or (node.name == "reduce_sum" and _is_positive(graph, node.inputs[0]))
+    )
 
 
 def _is_only_tested(graph: Graph, node: Node) -> bool:
