@@ -92,15 +92,16 @@ def _pair_edges(
 
 
 class SparseFactor:
-    """Raises LinAlgError unless the matrix is positive definite."""
+    """Raises LinAlgError unless the matrix is positive definite. If `is_lenient`, a negative pivot changes its sign."""
 
-    def __init__(self, plan: Elimination, given: np.ndarray) -> None:
+    def __init__(self, plan: Elimination, given: np.ndarray, is_lenient: bool = False) -> None:
         self.plan, size = plan, len(plan.core)
         values = np.zeros(plan.count + size**2)
         values[: plan.given] = given
         self.steps: list[tuple[_Level, np.ndarray, Any]] = []
         for level in plan.levels:
             pivots, edges = values[level.nodes], values[level.position]
+            pivots = abs(pivots) if is_lenient else pivots
             if not (pivots > 0).all():
                 raise np.linalg.LinAlgError
             ratios, multipliers = edges / pivots[level.owner], None

@@ -4,11 +4,14 @@ Near such a bound the Laplace formula is a small difference of huge terms. So ea
 its bounds, and a fence that it presses on is moved out until what is left to gain is as small as can be measured.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 from jaxprob.marginal.loss import Marginal, Rough
+from jaxprob.marginal.panels import Panels
 from jaxprob.parameters.domains import Covariance
 from jaxprob.parameters.layout import Layout
 from jaxprob.solvers.box import Box
@@ -20,7 +23,7 @@ from jaxprob.solvers.state import Exit, State, has_witness
 _FIRST_FENCE = 1e-3  # of the distance to the bound
 _NEGLIGIBLE = 1e-11  # log-likelihood units
 _ROUNDS = 14
-_ROUGH_STEPS, _ROUGH_TOL = 30, 0.5
+_ROUGH_STEPS, _ROUGH_TOL, _APPROACH_STEPS = 30, 0.5, 60
 _INFLATED = 30.0  # a standard error, over what it would be with the other coordinates held
 _RUNG, _CLEAR = 30.0, 1e-4
 
@@ -28,7 +31,15 @@ _RUNG, _CLEAR = 30.0, 1e-4
 def approach(loss: Marginal, true: Box, start: np.ndarray, log: Log) -> np.ndarray:
     """A point near the optimum."""
     loss.box, x = _first_fences(true, start)
-    return np.asarray(_descend(loss, loss.box, x, log).x)
+    with _at_most(log, _APPROACH_STEPS):
+        return np.asarray(_descend(loss, loss.box, x, log).x)
+
+
+@contextlib.contextmanager
+def _at_most(log: Log, steps: int) -> Iterator[None]:
+    most, log.max_steps = log.max_steps, min(log.max_steps, log.steps + steps)
+    yield
+    log.max_steps = most
 
 
 def maximise(
@@ -97,9 +108,9 @@ def _fence(true: Box, box: Box, x: np.ndarray, chosen: np.ndarray, below: Any, a
 
 def _descend(loss: Marginal, box: Box, x: np.ndarray, log: Log) -> State:
     """Steps with the cheap Hessian, then updates of it, and exact ones only where those fail."""
-    most, log.max_steps = log.max_steps, min(log.max_steps, log.steps + _ROUGH_STEPS)
-    state = descend(cast(Loss, Rough(loss)), box, settings_for(loss, box, _ROUGH_TOL, False), x, log)
-    log.max_steps = most
+    # The cheap Hessian knows only the mode, which is little of an integrand that needs panels.
+    with _at_most(log, _ROUGH_STEPS // (6 if isinstance(loss.rule, Panels) else 1)):
+        state = descend(cast(Loss, Rough(loss)), box, settings_for(loss, box, _ROUGH_TOL, False), x, log)
     if state.exit == Exit.NON_FINITE:
         return state
     is_near = state.exit == Exit.STATIONARY

@@ -1,4 +1,4 @@
-"""One problem's marginal likelihood: finding its structure, choosing the rule, and checking both at the optimum."""
+"""One problem's marginal likelihood: finding its structure, maximising it, and checking the structure there."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,11 +10,13 @@ import numpy as np
 from jaxprob.errors import InputError, name_some
 from jaxprob.fitting.single import open_box
 from jaxprob.marginal import fences, kinks
+from jaxprob.marginal.choice import POINTS, Choice
 from jaxprob.marginal.joint import Joint
 from jaxprob.marginal.latents import Latents
 from jaxprob.marginal.loss import Marginal
 from jaxprob.marginal.modes import Hessians, Mode
-from jaxprob.marginal.rules import MAX_NODE_VALUES, Quadrature, blocks_of_terms, laplace
+from jaxprob.marginal.panels import Panels
+from jaxprob.marginal.rules import laplace
 from jaxprob.marginal.scales import balance
 from jaxprob.marginal.survey import Survey
 from jaxprob.objective.problem import Problem
@@ -23,8 +25,6 @@ from jaxprob.solvers.box import Box
 from jaxprob.solvers.geometry import measure
 from jaxprob.solvers.protocols import Log, Outcome
 
-_POINTS = (1, 3, 5, 9, 15, 23, 35, 53, 79, 119, 179)
-_ERROR_PER_BLOCK = 1e-8  # in the log of its integral
 _MOST_BALANCED, _MOST_WHITENED = 32, 200
 _DIVERGENT = 1e-4  # rounding in the log determinant, beyond which the Hessian is singular
 _PRIOR_GRID = np.array([-1e3, -10, -0.1, -1e-9, 1.3e-9, 0.13, 13, 1.3e3])
@@ -54,8 +54,7 @@ class Integration:
 
     def __post_init__(self) -> None:
         self.joint, (self.box, self.start) = Joint(self.problem, self.latents), open_box(self.problem)
-        self.method, self.z, self._error = "", self.latents.start, 0.0
-        self._may_be_gaussian = not self.latents.box.bounded.any()
+        self.method, self.z = "", self.latents.start
         self._is_known, self._in_prior = False, np.zeros(len(self.start), bool)
         for i, (_, span, held) in enumerate(self.problem.layout.places):
             if held is not None:
@@ -73,8 +72,10 @@ class Integration:
         """As `maximise`, from balanced scales. A singular covariance matrix is tried again from either side."""
         self.whiten_flat(start)
         self.survey(start)
-        if not np.array_equal(start, start := self._balanced(start)):
-            self.survey(start)
+        is_kept = np.array_equal(start, balanced := self._balanced(start))
+        # The curvature inside a spike says nothing of the scale beside it.
+        if not (is_kept or (self.choice.needs_panels(start) and self.loss.value(start) < self.loss.value(balanced))):
+            self.survey(start := balanced)
         best, box = self.maximise(start, tol, log), self.box
         is_share = ~box.held & np.isfinite(box.floor + box.ceiling)
         if (
@@ -130,107 +131,38 @@ class Integration:
                 self.survey(x, is_dense=attempt == 2)
             loss, layout = self.loss, self.problem.layout
             tol = tol or (1e-7 if loss.is_small else 1e-4)
-            if len(x) and not self._is_known and self.points != 1 and not self._is_gaussian(x) and self._has_blocks():
-                x = fences.approach(loss, box, x, log)
-            self._choose_rule(x)
-            for _ in range(len(_POINTS)):
+            if len(x) and not self._is_known and self.choice.needs_nodes(x) and not self.choice.needs_panels(x):
+                x = fences.approach(loss, box, x, log)  # by Laplace's rule, which is cheap
+            self.choice.renew(x)
+            for _ in range(len(POINTS) + 2):
                 outcome, fenced = fences.maximise(loss, layout, box, x, tol if is_checked else None, log)
                 x = outcome.x
-                if not self._choose_rule(x):
+                if not self.choice.renew(x):
                     break
-            if self._is_verified(x):
+            is_verified, self.method = self._is_verified(x), self.choice.describe()
+            if is_verified:
                 self._is_known = True
                 return outcome, fenced
             x, self._is_known = x if outcome.status == "converged" else start, False
         return outcome._replace(status="stalled"), fenced
 
     def survey(self, x: np.ndarray, is_dense: bool = False) -> None:
-        pattern = Survey(self.joint, *self._generic(x, self.z)).pattern(is_dense)
+        pattern = Survey(self.joint, *self.joint.generic(self.box, x, self.z)).pattern(is_dense)
         self.loss = Marginal(Hessians(self.joint, pattern), self.box, self.z, self.box.bounded | self._in_prior)
+        self.choice = Choice(self.loss, self.box, self.points)
 
     def mode(self, x: np.ndarray) -> Mode | None:
         return self.loss.at(x).mode
-
-    def _value(self, x: np.ndarray, z: np.ndarray) -> float:
-        return self.joint.read(x, z, np.ones((1, len(z))))[0]
-
-    def _generic(self, x: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A point nearby with no zeros, at which the loss is not very different whatever the units."""
-        random, box, value = np.random.default_rng(0), self.box, self._value(x, z)
-        moves = random.uniform(0.5, 1, len(x)), random.uniform(0.5, 1, len(z)) * random.choice([-1, 1], len(z))
-        for size in 30.0 ** -np.arange(1, 12):
-            point = box.from_free(np, box.to_free(np, x) + size * moves[0])[0], z + size * moves[1]
-            if abs(self._value(*point) - value) < 0.1 * (self.problem.n_obs + len(z)):
-                break
-        return point
-
-    def _spread(self, mode: Mode) -> np.ndarray:
-        """A move of about one conditional standard error in each element."""
-        signs = np.random.default_rng(0).choice([-1, 1], len(mode.z))
-        return np.asarray(signs / np.sqrt(self.loss.hessians.pattern.diagonal(mode.factor.matrix)))
-
-    def _is_gaussian(self, x: np.ndarray) -> bool:
-        if not self._may_be_gaussian or (mode := self.loss.at(x, np.inf).mode) is None:
-            return False
-        far = (self.loss.hessians.read(x, mode.z + reach * self._spread(mode))[2] for reach in (3, -1e3))
-        pairs = (pair for one in far for pair in zip(one, mode.factor.matrix, strict=True))
-        self._may_be_gaussian = all(np.allclose(*pair, 1e-12, 0) for pair in pairs)
-        return self._may_be_gaussian
-
-    def _has_blocks(self) -> bool:
-        pattern = self.loss.hessians.pattern
-        return pattern.blocks is not None and (self.points is not None or not pattern.first.size)
-
-    def _choose_rule(self, x: np.ndarray) -> bool:
-        """Set the rule that is right at `x`, and say whether that is a new one."""
-        loss, before = self.loss, self.loss.rule
-        hessians, structure = loss.hessians, f"the latent Hessian is {loss.hessians.pattern.describe()}"
-        if self._is_gaussian(x):
-            self.method = f"exactly, as the model is Gaussian in them; {structure}"
-            return False
-        self.method = f"by the Laplace approximation; {structure}"
-        if self.points == 1 or (mode := loss.at(x, 1e-2).mode) is None or not mode.is_found:
-            return False
-        terms = blocks_of_terms(hessians, x, mode.z + self._spread(mode) / 10) if self._has_blocks() else None
-        if terms is None:
-            if self.points is None:
-                return False
-            raise InputError(
-                f"quadrature={self.points} needs independent blocks of integrated elements, and terms (rows of the "
-                f"likelihood, elements of the prior) that each belong to one, but {structure}. Use quadrature=1."
-            )
-        if self.points is None:
-            rule, error = self._enough_points(x, terms, getattr(before, "points", 1))
-        else:
-            rule, error = Quadrature(hessians, terms, self.points), 0.0
-        self.method = f"by adaptive Gauss-Hermite quadrature with {rule.points} points"
-        self.method += f", which leaves an error of about {error:.1g} in the log marginal likelihood" * bool(error)
-        is_new = not isinstance(before, Quadrature) or before.points != rule.points
-        if is_new := is_new or not np.array_equal(np.asarray(getattr(before, "terms", ())), terms):
-            loss.use(rule)
-        return is_new
-
-    def _enough_points(self, x: np.ndarray, terms: np.ndarray, least: int) -> tuple[Quadrature, float]:
-        """The first rule that the next agrees with; or the last, and how far it is from the one before."""
-        mode, size = self.loss.at(x, 1e-6).mode, len(self.z)
-        assert mode is not None
-        counts = [points for points in _POINTS if max(least, 3) <= points <= max(MAX_NODE_VALUES // size // 4, least)]
-        rules = (Quadrature(self.loss.hessians, terms, points) for points in counts)
-        rule = next(rules)
-        value, error = rule.value(x, mode), self._error
-        for finer in rules:
-            error = abs(value - (value := finer.value(x, mode)))
-            if error <= _ERROR_PER_BLOCK * max(size, 10):
-                return rule, 0.0
-            rule = finer
-        self._error = error
-        return rule, error
 
     def _is_verified(self, x: np.ndarray) -> bool:
         """Whether the pattern holds at the mode and near it. Refuses a model that cannot be integrated at all."""
         if (mode := self.mode(x)) is None:
             return True
-        self.z, hessians, spread = mode.z, self.loss.hessians, self._spread(mode)
+        if isinstance(rule := self.loss.rule, Panels) and mode.is_found:
+            self.loss.restart(rule.peaks(x, mode))
+            self._refuse_infinite(rule.tails > 0.01)
+            mode = self.mode(x) or mode
+        self.z, hessians, spread = mode.z, self.loss.hessians, mode.spread()
         near = mode.z + spread / 100
         if not Survey(self.joint, x, near).agrees(hessians.pattern, hessians.read(x, near)[2]):
             return False
@@ -238,9 +170,12 @@ class Integration:
         if self.loss.rule is laplace and (not mode.is_found or self.loss.noise(x) > _DIVERGENT):
             looseness = hessians.pattern.diagonal(mode.factor.inverse) / spread**2
             if looseness.max() > 100 and not all(map(self.problem.prior_reads, self.latents.leaves)):
-                culprits = self.latents.elements[looseness > looseness.max() / 100]
-                raise InputError(
-                    f"The integral over {name_some(self.problem.structure.label(i) for i in culprits)} is infinite: "
-                    "neither the data nor a prior determines them. Drop a redundant column, or give them a prior."
-                )
+                self._refuse_infinite(looseness > looseness.max() / 100)
         return True
+
+    def _refuse_infinite(self, is_culprit: np.ndarray) -> None:
+        if names := name_some(self.problem.structure.label(i) for i in self.latents.elements[is_culprit]):
+            raise InputError(
+                f"The integral over {names} is infinite: neither the data nor a prior determines them. Drop a "
+                "redundant column, or give them a prior."
+            )

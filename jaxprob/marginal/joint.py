@@ -16,6 +16,7 @@ from jaxprob.objective import runtime
 from jaxprob.objective.arguments import place, to_working
 from jaxprob.objective.problem import Problem
 from jaxprob.objective.program import Inputs, map_tangents, pack, weigh
+from jaxprob.solvers.box import Box
 from jaxprob.tracing.terms import evaluate_terms, find_terms
 from jaxprob.tracing.trace import Trace
 
@@ -79,6 +80,17 @@ class Joint:
             return pack(*self._log_densities(self._leaves(x, z, given)[0], given.inputs))
 
         return self._call("parts", kernel, x, z)
+
+    def generic(self, box: Box, x: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A point nearby with no zeros, at which the loss is not very different whatever the units."""
+        random, seeds = np.random.default_rng(0), np.ones((1, len(z)))
+        value = self.read(x, z, seeds)[0]
+        moves = random.uniform(0.5, 1, len(x)), random.uniform(0.5, 1, len(z)) * random.choice([-1, 1], len(z))
+        for size in 30.0 ** -np.arange(1, 12):
+            point = box.from_free(np, box.to_free(np, x) + size * moves[0])[0], z + size * moves[1]
+            if abs(self.read(*point, seeds)[0] - value) < 0.1 * (self.problem.n_obs + len(z)):
+                break
+        return point
 
     def along(self, x: np.ndarray, z: np.ndarray, direction: np.ndarray, part: int) -> np.ndarray:
         """The slope and the curvature along a direction of the log-likelihood (part 0) or the log-prior (1)."""

@@ -37,7 +37,7 @@ def refuse_kink(joint: Joint, part: int, x: np.ndarray, z: np.ndarray, direction
     for ends in pairwise(points):
         first = unexplained(ends)
         for _ in range(30):  # a jump stays as the interval shrinks, and anything smooth fades
-            if unexplained(ends) <= max(1e-6 * first, 1e-9 * abs(ends[0][1])):
+            if unexplained(ends) <= max(1e-6 * first, _rounding(*abs(ends[0]))):
                 break
             middle = look(0.47 * ends[0][0] + 0.53 * ends[1][0])
             ends = max((ends[0], middle), (middle, ends[1]), key=unexplained)
@@ -46,3 +46,8 @@ def refuse_kink(joint: Joint, part: int, x: np.ndarray, z: np.ndarray, direction
                 f"The {('log-likelihood', 'log-prior')[part]} has a kink in the integrated parameters, as abs has at "
                 f"0, so empirical_bayes cannot integrate it. {_ADVICE[part]}"
             )
+
+
+def _rounding(distance: float, slope: float, curvature: float) -> float:
+    """In a slope. A mixture's components cancel between them, and far out their weights come from huge logs."""
+    return float(1e-9 * (slope + np.sqrt(curvature)) + 1e-15 * distance * slope**2)

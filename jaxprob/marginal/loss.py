@@ -49,6 +49,11 @@ class Marginal:
         """Let the next point become the one that inner solves start from, even if it is worse."""
         self._anchor = *self._anchor[:2], np.inf
 
+    def restart(self, z: np.ndarray) -> None:
+        """Let the next inner solve start from `z`, which may be near another mode than the last."""
+        self._anchor, self._last = (None, z, np.inf), None
+        self._rough = np.full(self.size, np.nan), self._rough[1]
+
     def at(self, x: np.ndarray, tol: float = _EXACT) -> _Point:
         if self._last is not None and self._last.tol <= tol and np.array_equal(self._last.x, x):
             return self._last

@@ -1,5 +1,6 @@
 """The mode of the joint density in the integrated coordinates, and the Hessian there."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ EDGE = 25.0  # on a log or logit scale, the distance from the start that stands 
 _LONGEST_CURVE = 4.0
 _MOST_STEPS = 200
 _ROUNDING = 1e-14
+_PATIENCE = 4  # steps that gain ever less, after which a point with no definite Hessian is not a saddle to leave
 
 
 class Mode(NamedTuple):
@@ -21,6 +23,11 @@ class Mode(NamedTuple):
     factor: Factor
     step: np.ndarray  # Newton's, which is what is left to go
     is_found: bool
+
+    def spread(self) -> np.ndarray:
+        """A move of about one conditional standard error in each element."""
+        signs = np.random.default_rng(0).choice([-1, 1], len(self.z))
+        return np.asarray(signs / np.sqrt(self.factor.pattern.diagonal(self.factor.matrix)))
 
 
 class Hessians:
@@ -61,12 +68,13 @@ class Hessians:
         if self._last is not None and self._last.is_of(matrix):  # as at every step in a Gaussian model
             return self._last, True
         pattern, damping = self.pattern, 1e-3
-        try:
+        with contextlib.suppress(np.linalg.LinAlgError):
             self._last = Factor(pattern, matrix)
             return self._last, True
-        except np.linalg.LinAlgError:
-            diagonal = abs(pattern.diagonal(matrix))
-            diagonal[diagonal == 0] = diagonal.max() or 1.0
+        with contextlib.suppress(np.linalg.LinAlgError):  # so that one block does not slow the others down
+            return Factor(pattern, matrix, is_lenient=True), False
+        diagonal = abs(pattern.diagonal(matrix))
+        diagonal[diagonal == 0] = diagonal.max() or 1.0
         while True:
             try:
                 return Factor(pattern, pattern.with_diagonal(matrix, (1 + damping) * diagonal)), False
@@ -83,7 +91,7 @@ def find_mode(hessians: Hessians, x: np.ndarray, z: np.ndarray, tol: float, may_
     value, gradient, matrix = hessians.read(x, z)
     if not _is_finite(value, gradient, matrix):
         return None
-    before = np.inf
+    before, patience = np.inf, _PATIENCE if tol < np.inf else 0
     for _ in range(_MOST_STEPS):
         if may_leave and (gone := is_curved & (abs(z - origin) >= EDGE)).any():
             gradient = np.where(gone, 0.0, gradient)
@@ -93,20 +101,34 @@ def find_mode(hessians: Hessians, x: np.ndarray, z: np.ndarray, tol: float, may_
         gain = float(-gradient @ step)
         mode = Mode(z, value, gradient, factor, step, is_definite)
         if gain <= tol**2 or before / 4 < gain < 1e-8:  # the second is as near as rounding allows
-            return mode
+            patience -= gain <= before
+            if is_definite or patience < 0:
+                return mode
+            if gain < _ROUNDING**2:  # by symmetry, nothing pulls either way
+                step = 1e-6 * abs(factor.solve(np.sqrt(abs(pattern.diagonal(matrix)))))
         if is_curved.any():
             step = np.where(is_curved, np.clip(step, -_LONGEST_CURVE, _LONGEST_CURVE), step)
-            step = step if gradient @ step < 0 else mode.step
-        before, length = gain, 1.0
+            step = step if gradient @ step <= 0 else mode.step
+        before, length = gain, np.ones(())
         while True:
             reached = hessians.read(x, z + length * step)
             if _is_finite(*reached) and reached[0] <= value + _ROUNDING * abs(value) + (gain < 1e-6) * 1e-6:
                 break
-            length /= 2 if length > 0.2 else 8
-            if length < 1e-30:
+            length = length / np.where(
+                _overshoots(pattern, step, gradient, reached[1]), np.where(length > 0.2, 2, 8), 1
+            )
+            if length.min() < 1e-30:
                 return mode._replace(is_found=False)
         z, (value, gradient, matrix) = z + length * step, reached
     return mode._replace(is_found=False)
+
+
+def _overshoots(pattern: Pattern, step: np.ndarray, gradient: np.ndarray, reached: np.ndarray) -> np.ndarray:
+    """Marks the elements of the independent blocks whose slopes blame them for a rise; or else all."""
+    if (blocks := pattern.blocks) is None:
+        return np.array(True)
+    is_rising = ~(np.bincount(blocks, step * (gradient + reached)) < 1e-6)
+    return np.asarray(is_rising[blocks] | ~is_rising.any())
 
 
 def _is_finite(value: float, gradient: np.ndarray, matrix: Matrix) -> bool:

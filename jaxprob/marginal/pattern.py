@@ -106,11 +106,11 @@ class Pattern:
 
 
 class Factor:
-    """Of a matrix on a pattern. Raises LinAlgError unless it is positive definite."""
+    """Of a matrix on a pattern. Raises LinAlgError unless it is positive definite, as `SparseFactor` does."""
 
-    def __init__(self, pattern: Pattern, matrix: Matrix) -> None:
+    def __init__(self, pattern: Pattern, matrix: Matrix, is_lenient: bool = False) -> None:
         self.pattern, self.matrix = pattern, matrix
-        self._sparse = SparseFactor(pattern.elimination, matrix.values)
+        self._sparse = SparseFactor(pattern.elimination, matrix.values, is_lenient)
         self._rest = np.setdiff1d(np.arange(pattern.size), pattern.border, True) if pattern.border.size else None
         self.log_determinant = self._sparse.log_determinant
         if self._rest is not None:

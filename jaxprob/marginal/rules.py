@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxprob.errors import InputError
+from jaxprob.marginal.joint import Joint
 from jaxprob.marginal.modes import Hessians, Mode
 from jaxprob.marginal.pattern import Matrix
 from jaxprob.marginal.survey import NONE, SEVERAL, decode, probes
@@ -39,6 +40,10 @@ def blocks_of_terms(hessians: Hessians, x: np.ndarray, z: np.ndarray) -> np.ndar
     return None if (at == SEVERAL).any() else np.where(at == NONE, len(codes), at).astype(np.int32)
 
 
+def nodes_at_once(joint: Joint) -> int:
+    return min(joint.batch, _NODES_AT_ONCE) if joint.largest < 2**12 else 1
+
+
 class Quadrature:
     """`points` nodes along each axis of each block, centred on the mode and scaled by the Hessian there."""
 
@@ -47,6 +52,7 @@ class Quadrature:
 
         pattern = hessians.pattern
         self.hessians, self.points, self.terms = hessians, points, place(terms)
+        self.key = points, terms.tobytes()
         self.blocks = np.asarray(pattern.blocks)
         self.sizes = np.bincount(self.blocks)
         self.count, self.width = len(self.sizes), int(self.sizes.max())
@@ -62,7 +68,7 @@ class Quadrature:
         roots, weights = roots_hermitenorm(points)
         grid = np.array(list(itertools.product(range(points), repeat=self.width)))
         self.nodes, self.log_weights = roots[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
-        at_once = min(hessians.joint.batch, _NODES_AT_ONCE) if hessians.joint.largest < 2**12 else 1
+        at_once = nodes_at_once(hessians.joint)
         self.parts = [np.arange(start, start + at_once) for start in range(0, len(grid), at_once)]
 
     def __call__(self, hessians: Hessians, x: np.ndarray, mode: Mode) -> Integral:
@@ -88,6 +94,9 @@ class Quadrature:
 
     def value(self, x: np.ndarray, mode: Mode) -> float:
         return self._weigh(x, mode, self._roots(mode))[0]
+
+    def describe(self) -> str:
+        return f"by adaptive Gauss-Hermite quadrature with {self.points} points"
 
     def _roots(self, mode: Mode) -> np.ndarray:
         """For each block, the triangular R with R R' the inverse of its Hessian."""
