@@ -94,7 +94,8 @@ def _parse(text: str, separator: str, above: int, **options: Any) -> Any:
     cells.index += above + 1
     for name in cells.columns[cells.dtypes != "float64"]:
         cells[name] = cells[name].fillna("").str.strip()
-    return cells[(cells.notna() & (cells != "")).any(axis=1)]
+    is_filled = np.logical_or.reduce([c.notna() if c.dtype == "float64" else c != "" for _, c in cells.items()])
+    return cells if is_filled.all() else cells[is_filled]
 
 
 def is_number(column: Any, decimal: str) -> Any:

@@ -68,7 +68,7 @@ def read_frame(
         name: _to_typed(column, decimal, name in checked, option) for name, column in texts.items()
     }
     # The others stay, empty, for a message to suggest.
-    return pandas.DataFrame({name: typed.get(name, False) for name in header}, cells.index)
+    return pandas.DataFrame({name: typed.get(name, False) for name in header}, cells.index, copy=False)
 
 
 def _named(formula: str, header: tuple[str, ...]) -> tuple[list[str], set[str]]:
