@@ -118,3 +118,19 @@ def test_an_effect_with_no_prior_whose_rows_all_succeed():
     )
     with pytest.raises(jp.InputError, match=r"integral over u\[1\] is infinite"):
         jp.empirical_bayes(model, data, integrate="u")
+
+
+def test_a_mixture_prior_on_coupled_effects_is_refused():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(60, 4))
+    data = {"X": x, "y": random.normal(x @ [2, 0, 0, -1])}
+
+    def fit(log_prior):
+        hyper = {"tau": jp.positive()}
+        model = jp.Model(lambda p, d: logpdf.normal(d["y"], d["X"] @ p["w"]), {"w": jp.real(4)}, log_prior, hyper)
+        return jp.empirical_bayes(model, data)
+
+    with pytest.raises(jp.InputError, match="is a mixture"):
+        fit(lambda p: jax.nn.logsumexp(logpdf.normal(p["w"][:, None], 0.0, jnp.array([0.01, p["tau"]])), 1))
+    # The logistic density is written as a sum of exponentials too.
+    assert fit(lambda p: jax.scipy.stats.logistic.logpdf(p["w"], 0.0, p["tau"])).converged

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from jaxprob.errors import InputError
+from jaxprob.marginal.kinks import refuse_mixture
 from jaxprob.marginal.loss import Marginal
 from jaxprob.marginal.panels import Panels
 from jaxprob.marginal.pattern import Matrix
@@ -52,6 +53,7 @@ class Choice:
             return False
         if (terms := self._terms(x)) is None:
             if self.points is None:
+                refuse_mixture(loss.joint, x)
                 return False
             raise InputError(
                 f"quadrature={self.points} needs independent blocks of integrated elements, and terms (rows of the "

@@ -1,4 +1,4 @@
-"""Refusing a density with a kink in the integrated parameters, whose curvature at the mode says nothing of its mass."""
+"""Refusing a density whose curvature at the mode says nothing of its mass: one with a kink, or a mixture."""
 
 from itertools import pairwise
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxprob.errors import InputError
 from jaxprob.marginal.joint import Joint
+from jaxprob.tracing.degree import adds_exponentials
 from jaxprob.tracing.kinks import find_kinks
 
 LIKELIHOOD, PRIOR = 0, 1
@@ -46,6 +47,21 @@ def refuse_kink(joint: Joint, part: int, x: np.ndarray, z: np.ndarray, direction
                 f"The {('log-likelihood', 'log-prior')[part]} has a kink in the integrated parameters, as abs has at "
                 f"0, so empirical_bayes cannot integrate it. {_ADVICE[part]}"
             )
+
+
+def refuse_mixture(joint: Joint, x: np.ndarray) -> None:
+    """For Laplace's rule: a prior that adds up densities, unless its log is concave all the same."""
+    prior, ones = joint.problem.prior, np.ones(len(joint.latents.start))
+    if prior is None or not adds_exponentials(prior.graph, joint.slots(prior)):
+        return
+    reaches = 3.0 ** np.arange(-18, 19)
+    slopes = np.array([joint.along(x, at * ones, ones, PRIOR)[0] for at in (*-reaches[::-1], *reaches)])
+    if (np.diff(slopes) > 1e-3 * abs(slopes[1:])).any():
+        raise InputError(
+            "The log-prior is a mixture, and the integrated parameters are not independent scalars, so only Laplace's "
+            "approximation is left, which sees one component. Use jp.sample; or, if the data leave no doubt of each "
+            "effect's component, pass quadrature=1."
+        )
 
 
 def _rounding(distance: float, slope: float, curvature: float) -> float:

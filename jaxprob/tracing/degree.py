@@ -38,7 +38,8 @@ def adds_exponentials(graph: Graph, leaves: list[Slot]) -> bool:
         count = sum(slot in terms for slot in node.inputs)
         if (node.name == "add" and count > 1) or (node.name in ("reduce_sum", "dot_general") and count):
             return True
-        if node.name == "custom_jvp_call" and varying.issuperset(node.inputs) and "logaddexp" in _callee(node):
+        callee = _callee(node) if node.name == "custom_jvp_call" and not varying.isdisjoint(node.inputs) else ""
+        if "logsumexp" in callee or ("logaddexp" in callee and varying.issuperset(node.inputs)):
             return True
         is_kept = node.name in ("mul", "div", "select_n") or (node.name in _LINEAR and node.name != "sub")
         if (node.name == "exp" and node.inputs[0] in varying) or (count and is_kept):
