@@ -34,6 +34,6 @@ def _balance_one(hessians: Hessians, box: Box, x: np.ndarray, z: np.ndarray, j: 
         return float(np.nan_to_num(abs(logs(rung - 1) - 2 * logs(rung) + logs(rung + 1)), posinf=0).max())
 
     rung = next((rung for rung in sorted(range(-_RUNGS, _RUNGS + 1), key=abs) if bend(rung) > _CLEAR_BEND), 0)
-    while rung and abs(rung) < _RUNGS and bend(rung + np.sign(rung)) > bend(rung):
+    while rung and abs(rung) < _RUNGS and bend(rung + int(np.sign(rung))) > bend(rung):
         rung += int(np.sign(rung))
     return point(rung)

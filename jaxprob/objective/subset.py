@@ -141,7 +141,7 @@ class _ByColumns:
         self.by_x, self.by_row = curvature[:, : self.size], curvature[:, self.size :]
         weights, self.border = self.by_row[0], np.empty((len(self.others), 0))
         self.factor = weights.sum() / self.weights.sum()
-        self.is_steady = (
+        self.is_steady = bool(
             0 < self.factor < np.inf and abs(weights - self.factor * self.weights).max() <= 1e-13 * weights.max()
         )
         if not self.is_steady:

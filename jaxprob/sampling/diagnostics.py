@@ -39,9 +39,11 @@ def _normal_scores(draws: np.ndarray) -> np.ndarray:
 
     flat = draws.reshape(len(draws), -1)
     count, order = flat.shape[1], np.argsort(flat, axis=1)
-    is_new = np.diff(np.take_along_axis(flat, order, axis=1), axis=1, prepend=-np.inf, append=np.inf) != 0
-    first = np.maximum.accumulate(np.where(is_new[:, :-1], np.arange(count), 0), axis=1)
-    last = np.minimum.accumulate(np.where(is_new[:, 1:], np.arange(count), count)[:, ::-1], axis=1)[:, ::-1]
+    ordered: np.ndarray = np.take_along_axis(flat, order, axis=1)
+    is_new = np.diff(ordered, axis=1, prepend=-np.inf, append=np.inf) != 0
+    ranks = np.arange(count)
+    starts, ends = np.where(is_new[:, :-1], ranks, 0), np.where(is_new[:, 1:], ranks, count)
+    first, last = np.maximum.accumulate(starts, axis=1), np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
     by_half_rank = ndtri((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4))
     scores = np.empty(flat.shape)
     np.put_along_axis(scores, order, by_half_rank[first + last], axis=1)
