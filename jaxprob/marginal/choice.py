@@ -31,7 +31,7 @@ class Choice:
         return f"{way}; the latent Hessian is {self.pattern.describe()}"
 
     def needs_nodes(self, x: np.ndarray) -> bool:
-        return self.points != 1 and not self._is_gaussian(x) and self._has_blocks
+        return self.points != 1 and self._has_blocks and not self._is_gaussian(x)
 
     def needs_panels(self, x: np.ndarray) -> bool:
         """Whether much of the mass lies away from the modes. If so, panels become the rule."""
@@ -61,9 +61,15 @@ class Choice:
                 f"{self.pattern.describe()}. Use quadrature=1."
             )
         rule = self._right_rule(x, terms) if self.points is None else Quadrature(loss.hessians, terms, self.points)
-        if is_new := rule.key != getattr(loss.rule, "key", None):
-            loss.use(rule)
-        return is_new
+        before = loss.rule
+        if (
+            isinstance(before, Quadrature | Panels)
+            and before.points == rule.points
+            and np.array_equal(before.terms, terms)
+        ):
+            return False
+        loss.use(rule)
+        return True
 
     def _right_rule(self, x: np.ndarray, terms: np.ndarray) -> Quadrature | Panels:
         """The first Gauss-Hermite rule that the next agrees with, unless there is none or it misses some mass."""

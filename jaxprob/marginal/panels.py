@@ -37,10 +37,11 @@ class _Panel(NamedTuple):
 class Panels:
     """A rule that depends on the mode only for where it starts to look."""
 
+    points = None  # no fixed number, as Gauss-Hermite has
+
     def __init__(self, hessians: Hessians, terms: np.ndarray) -> None:
         self.hessians, self.joint, self.terms = hessians, hessians.joint, place(terms)
         self.count = hessians.pattern.size
-        self.key = None, terms.tobytes()
         # Of the last integral: the error left in its log, and each effect's share in a tail that would not end.
         self.error, self.tails = 0.0, np.zeros(self.count)
 

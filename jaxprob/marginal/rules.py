@@ -52,7 +52,6 @@ class Quadrature:
 
         pattern = hessians.pattern
         self.hessians, self.points, self.terms = hessians, points, place(terms)
-        self.key = points, terms.tobytes()
         self.blocks = np.asarray(pattern.blocks)
         self.sizes = np.bincount(self.blocks)
         self.count, self.width = len(self.sizes), int(self.sizes.max())
