@@ -55,7 +55,7 @@ def empirical_bayes(
             fixed effects gives REML.
         quadrature: 1 for the Laplace approximation, or the number of adaptive Gauss-Hermite points along each axis of
             each independent block. "auto" is exact for Gaussian and conjugate models, takes as many points as
-            independent scalar effects need, and is otherwise Laplace.
+            independent scalar effects need, and is otherwise Laplace, for which it refuses a mixture prior.
         options: as for `map_estimate`: `init`, `fixed`, `weights`, `by`, `missing`, `starts`, `cov=None`.
 
     Returns:
